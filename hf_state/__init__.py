@@ -1,0 +1,1 @@
+"""Recurrent state that lasts, for Hugging Face models."""

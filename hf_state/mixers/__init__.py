@@ -1,0 +1,1 @@
+"""Sequence mixers: plain torch modules that carry their own state."""

@@ -1,0 +1,102 @@
+"""What every sequence mixer is, and how one is named in a config."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from hf_state.specs import Spec
+
+State = dict[str, Tensor]
+"""Batch-first tensors, in float32 or integers where they are recurrent. Never changed in place."""
+
+
+class Mixer(nn.Module, ABC):
+    """A causal map from `[B, T, D]` to `[B, T, D]` whose whole past is a `State`.
+
+    `mask [B, T]` is False at padding, which leaves the state as it was and gets a finite but
+    meaningless output. `reset [B, T]` is True at a real token that opens a new document, before
+    which the state is the initial one. None means no padding, and no resets.
+
+    A module that owns parameters directly sets them in `reset_parameters`, through `torch.nn.init`:
+    transformers builds models on the meta device, and guards those functions against overwriting
+    loaded weights.
+    """
+
+    @abstractmethod
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """The outputs, and the state after the last token. `state=None` is the initial state."""
+
+    @abstractmethod
+    def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """Each position's output when its own input is `x` and its past is `prefix`.
+
+        `cross(x, x)` equals the output of `forward(x)`.
+        """
+
+    def advance(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> State:
+        """The state that `forward` returns, for mixers that can skip the outputs."""
+        return self(x, state, mask=mask, reset=reset)[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixerSpec(Spec):
+    """A mixer's options. `class Name(MixerSpec, kind="name")` makes it loadable from a config."""
+
+    registry: ClassVar[dict[str, Any]] = {}
+
+    def build(self, hidden_size: int) -> Mixer:
+        raise NotImplementedError
+
+
+def columns(rows: Tensor | None, span: slice) -> Tensor | None:
+    """Some positions of a `mask` or `reset` that may be absent."""
+    return None if rows is None else rows[:, span]
+
+
+def in_pieces(
+    run: Callable[[Tensor, State, Tensor | None, Tensor | None], tuple[Tensor, State]],
+    length: int,
+    x: Tensor,
+    state: State,
+    mask: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, State]:
+    """Run `length` tokens at a time, which bounds the memory of whatever `run` does not return."""
+    if x.shape[1] <= length:
+        return run(x, state, mask, reset)
+    outputs = []
+    for index, piece in enumerate(x.split(length, dim=1)):
+        span = slice(index * length, (index + 1) * length)
+        y, state = run(piece, state, columns(mask, span), columns(reset, span))
+        outputs.append(y)
+    return torch.cat(outputs, dim=1), state
+
+
+def where_rows(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` with a condition over the leading dimensions."""
+    trailing = (1,) * (max(chosen.ndim, other.ndim) - condition.ndim)
+    return torch.where(condition.reshape(*condition.shape, *trailing), chosen, other)
+
+
+def take_columns(x: Tensor, index: Tensor) -> Tensor:
+    """`x[b, index[b, ...]]` for each row b."""
+    rows = torch.arange(len(x), device=x.device)
+    return x[rows.view(-1, *(1,) * (index.ndim - 1)), index]

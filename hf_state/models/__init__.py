@@ -1,0 +1,1 @@
+"""The native stack, its named architectures and their place in transformers."""
