@@ -1,7 +1,8 @@
 """Frozen dataclasses that name a part of a model and serialise into `config.json`."""
 
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, Self, get_type_hints
+from types import UnionType
+from typing import Any, ClassVar, Self, get_args, get_origin, get_type_hints
 
 from huggingface_hub.dataclasses import type_validator
 
@@ -26,11 +27,16 @@ class Spec:
     def __post_init__(self) -> None:
         hints = get_type_hints(type(self))
         for field in fields(self):
-            value, hint = getattr(self, field.name), hints[field.name]
-            # YAML and JSON writers drop the point of a whole float.
-            if type(value) is int and hint in (float, float | None):
-                object.__setattr__(self, field.name, float(value))
-            type_validator(f"{type(self).__name__}.{field.name}", getattr(self, field.name), hint)
+            hint = hints[field.name]
+            value = _as_declared(getattr(self, field.name), hint)
+            object.__setattr__(self, field.name, value)
+            try:
+                type_validator(field.name, value, hint)
+            except TypeError:
+                expected = hint if get_args(hint) else hint.__name__
+                raise ValueError(
+                    f"{type(self).__name__}.{field.name} must be {expected}, not {value!r}."
+                ) from None
 
     def require_at_least(self, least: float, *names: str) -> None:
         """Refuse a field below `least`. A field that is None passes."""
@@ -66,3 +72,14 @@ class Spec:
             if name not in options and field.default is field.default_factory is MISSING:
                 raise ValueError(f"{member.__name__} needs the option {name!r}.")
         return member(**options)
+
+
+def _as_declared(value: Any, hint: Any) -> Any:
+    """Undo what JSON and YAML do: they have no tuples, and write a whole float as an integer."""
+    options = get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    for option in options:
+        if isinstance(value, list | tuple) and get_origin(option) is tuple:
+            return tuple(_as_declared(item, get_args(option)[0]) for item in value)
+        if isinstance(value, dict) and isinstance(option, type) and issubclass(option, Spec):
+            return option.from_dict(value)
+    return float(value) if type(value) is int and float in options else value

@@ -21,9 +21,8 @@ class Mixer(nn.Module, ABC):
     meaningless output. `reset [B, T]` is True at a real token that opens a new document, before
     which the state is the initial one. None means no padding, and no resets.
 
-    A module that owns parameters directly sets them in `reset_parameters`, through `torch.nn.init`:
-    transformers builds models on the meta device, and guards those functions against overwriting
-    loaded weights.
+    A module that owns parameters directly sets them in `reset_parameters`, through `torch.nn.init`
+    or `initialise`: transformers builds models on the meta device, and calls it after loading.
     """
 
     @abstractmethod
@@ -64,6 +63,13 @@ class MixerSpec(Spec):
 
     def build(self, hidden_size: int) -> Mixer:
         raise NotImplementedError
+
+
+@torch.no_grad()
+def initialise(parameter: Tensor, value: Tensor) -> None:
+    """Set a parameter unless transformers has loaded it, as the `torch.nn.init` functions do."""
+    if not getattr(parameter, "_is_hf_initialized", False):
+        parameter.copy_(value)
 
 
 def columns(rows: Tensor | None, span: slice) -> Tensor | None:
