@@ -1,0 +1,65 @@
+"""What every operation does before it runs: check its arguments and choose a backend."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+
+def choose_backend(
+    backend: str | None, device: torch.device, *, offered: Sequence[str], otherwise: str
+) -> str:
+    """The `backend` asked for, or else the kernel for `device`, or else the torch form `otherwise`."""
+    if backend is None:
+        native = {"cpu": "cpu", "cuda": "triton"}.get(device.type)
+        usable = native in offered and (native == "cpu" or installed("triton"))
+        return native if native and usable else otherwise
+    if backend not in offered:
+        raise ValueError(f"Unknown backend {backend!r}; choose from {', '.join(offered)}.")
+    if backend == "cpu" and device.type != "cpu":
+        raise ValueError(f"The cpu backend cannot read tensors on {device}; leave `backend` unset.")
+    if backend == "triton":
+        if not installed("triton"):
+            raise ValueError("The triton backend needs triton: pip install 'hf_state[cuda]'.")
+        import triton
+
+        if device.type != "cuda" and not triton.knobs.runtime.interpret:
+            raise ValueError(
+                f"The triton backend cannot read tensors on {device}; move them to a GPU, "
+                "or start Python with TRITON_INTERPRET=1."
+            )
+    return backend
+
+
+@cache
+def installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
+def require(
+    name: str, tensor: Tensor | None, layout: str, shape: Sequence[int], device: torch.device
+) -> None:
+    """Refuse a tensor of another shape or device, since the kernels index it unchecked."""
+    if tensor is None:
+        return
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"`{name}` must be {layout} = {list(shape)}, not {list(tensor.shape)}.")
+    if tensor.device != device:
+        raise ValueError(f"`{name}` is on {tensor.device}; move it to {device}, with the rest.")
+
+
+def require_rank(name: str, tensor: Tensor, layout: str) -> None:
+    if tensor.ndim != layout.count(",") + 1:
+        raise ValueError(f"`{name}` must be {layout}, not {list(tensor.shape)}.")
+
+
+def require_integers(name: str, tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise ValueError(f"`{name}` must hold integers, not {tensor.dtype}.")
+
+
+def require_dtype(name: str, tensor: Tensor | None, dtype: torch.dtype) -> None:
+    if tensor is not None and tensor.dtype != dtype:
+        raise ValueError(f"`{name}` must be {dtype}, not {tensor.dtype}.")

@@ -1,0 +1,60 @@
+"""How the CPU kernels are compiled and spread over threads.
+
+A kernel is a serial numba function that releases the GIL and works on a range of independent items.
+numba's own `parallel=True` compiles several times slower, and its OpenMP layer aborts a forked
+DataLoader worker.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+# Waking a thread costs tens of microseconds, so it must be given about this many cycles of work.
+LEAST_CYCLES = 500_000
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile on first call, and keep the code beside the source or in the user's cache folder."""
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # neither place can be written
+        return numba.njit(**options)(function)
+
+
+def array(tensor: Tensor) -> np.ndarray:
+    """The tensor as a C-ordered array, so that one compiled version serves every layout."""
+    return tensor.detach().contiguous().numpy()
+
+
+def spread(kernel: Callable[..., None], items: int, cycles: int, *arguments: Any) -> None:
+    """Cover `range(items)` by calls of `kernel(first, last, *arguments)`, on torch's thread count.
+
+    `cycles` is a rough cost of all the items together.
+    """
+    threads = min(torch.get_num_threads(), items, cycles // LEAST_CYCLES)
+    if threads <= 1:
+        kernel(0, items, *arguments)
+        return
+    own, *others = pairwise(items * index // threads for index in range(threads + 1))
+    futures = [_pool(os.getpid()).submit(kernel, *span, *arguments) for span in others]
+    try:
+        kernel(*own, *arguments)
+    finally:
+        wait(futures)
+    for future in futures:
+        future.result()
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process id, because a forked child inherits a pool but not its threads."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="hf_state")
