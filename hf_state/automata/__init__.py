@@ -1,0 +1,1 @@
+"""Finite-state machines: their files, and reading one from a model's weights."""

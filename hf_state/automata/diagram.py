@@ -1,0 +1,67 @@
+"""State diagrams, through Graphviz."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import graphviz
+
+MAX_RENDERED_EDGES = 300
+_SOURCES = (".dot", ".gv")
+_PICTURES = (".svg", ".png", ".pdf")
+
+
+def build(description: Mapping[str, Any]) -> "graphviz.Digraph":
+    """One node per state, and one edge for all the symbols that join two states."""
+    import graphviz
+
+    def literal(*lines: str) -> str:
+        # Graphviz reads backslashes, character entities and <...> in a label as markup.
+        escaped = (graphviz.escape(line.replace("&", "&amp;")) for line in lines)
+        return graphviz.nohtml(r"\n".join(escaped))
+
+    graph = graphviz.Digraph(
+        graph_attr={"rankdir": "LR"}, node_attr={"shape": "box", "style": "rounded"}
+    )
+    # Nodes are numbered because a colon in a node's name would mean a port.
+    node = {state: str(i) for i, state in enumerate(description["transitions"])}
+    graph.node("start", shape="point")
+    graph.edge("start", node[description["start"]])
+    for state, row in description["transitions"].items():
+        label = description["outputs"][state]
+        graph.node(node[state], literal(state) if label == state else literal(state, f"→ {label}"))
+        joined = defaultdict(list)
+        for symbol, to in row.items():
+            joined[to].append(symbol)
+        for to, symbols in joined.items():
+            graph.edge(node[state], node[to], literal(" ".join(symbols)))
+    return graph
+
+
+def check_format(path: Path) -> None:
+    """Refuse a name that `save` could not write on this machine."""
+    suffix = path.suffix.lower()
+    if suffix not in _SOURCES + _PICTURES:
+        raise ValueError(f"{path}: A diagram's name ends in {', '.join(_SOURCES + _PICTURES)}.")
+    if suffix in _PICTURES and shutil.which("dot") is None:
+        raise FileNotFoundError(
+            f"{path}: Drawing {suffix} needs the program `dot`; install Graphviz, or write .dot."
+        )
+
+
+def save(graph: "graphviz.Digraph", path: Path) -> None:
+    check_format(path)
+    suffix = path.suffix.lower()
+    if suffix in _SOURCES:
+        path.write_text(graph.source, encoding="utf-8")
+        return
+    edges = sum(" -> " in line for line in graph.body) - 1
+    if edges > MAX_RENDERED_EDGES:
+        raise ValueError(
+            f"{path}: The diagram has {edges:,} edges, and pictures are limited to "
+            f"{MAX_RENDERED_EDGES}; write .dot."
+        )
+    path.write_bytes(graph.pipe(format=suffix[1:]))

@@ -1,0 +1,248 @@
+"""Automaton files, JSON and AT&T text, and the checks on what they describe.
+
+Both formats pass through one description: a dict with `start`, `transitions` and `outputs`.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 2**20
+MAX_STATES = 100_000
+MAX_SYMBOLS = 10_000
+MAX_ARCS = 2_000_000
+
+_FIELDS = ("start", "transitions", "outputs", "format_version")
+_EPSILONS = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_ZERO = re.compile(r"-?0+(\.0*)?")
+_SINK = "sink"
+
+
+def read(path: Path) -> Any:
+    """The description in a file. Only `index` checks that it describes a machine."""
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("The file is not UTF-8 text; save it as UTF-8.") from None
+    if not text.strip():
+        raise ValueError("The file is empty.")
+    return _parse_att(text) if _is_att(path) else _parse_json(text)
+
+
+def write(description: Mapping[str, Any], path: Path) -> None:
+    if _is_att(path):
+        text = _format_att(description)
+    else:
+        text = json.dumps(description, indent=2, ensure_ascii=False)
+    path.write_text(text + "\n", encoding="utf-8")
+
+
+def index(description: Any) -> dict[str, Any]:
+    """Check a description and number its names, which gives the fields of an `Automaton`.
+
+    Symbols and labels are sorted, so that their ids do not depend on the order of a file's keys.
+    """
+    fields = _object(description, "An automaton")
+    _check_fields(fields)
+    arcs = {
+        state: _names(row, f"The transitions of state {state!r}")
+        for state, row in _object(fields["transitions"], '"transitions"').items()
+    }
+    symbols = _in_natural_order(symbol for row in arcs.values() for symbol in row)
+    _check_size(len(arcs), len(symbols))
+    place = {state: i for i, state in enumerate(arcs)}
+    start = _name(fields["start"], '"start"')
+    if start not in place:
+        raise ValueError(f'The start {start!r} is an unknown state; add it to "transitions".')
+    for state, row in arcs.items():
+        for symbol in symbols:
+            if symbol not in row:
+                raise ValueError(f"State {state!r} has no transition on {symbol!r}; add one.")
+            if row[symbol] not in place:
+                raise ValueError(
+                    f"State {state!r} goes on {symbol!r} to the unknown state {row[symbol]!r}; "
+                    f"the states are {listing(place)}."
+                )
+    outputs = {state: state for state in arcs}
+    if fields.get("outputs") is not None:
+        outputs = _names(fields["outputs"], '"outputs"')
+    if unknown := outputs.keys() - arcs.keys():
+        raise ValueError(f'"outputs" names the unknown state {min(unknown)!r}.')
+    if missing := arcs.keys() - outputs.keys():
+        raise ValueError(f'"outputs" has no label for state {min(missing)!r}; add one.')
+    labels = {label: i for i, label in enumerate(_in_natural_order(outputs.values()))}
+    return {
+        "symbols": symbols,
+        "states": tuple(arcs),
+        "labels": tuple(labels),
+        "table": [[place[row[symbol]] for symbol in symbols] for row in arcs.values()],
+        "outputs": [labels[outputs[state]] for state in arcs],
+        "start": place[start],
+    }
+
+
+def check_names(kind: str, names: Collection[str]) -> None:
+    """Refuse names of symbols, states or labels that could not be told apart or typed."""
+    if not names:
+        raise ValueError(f"An automaton needs at least one {kind}.")
+    for name, count in Counter(names).items():
+        if not isinstance(name, str) or not name or _UNPRINTABLE.search(name):
+            raise ValueError(f"The {kind} {name!r} must be printable text, and not empty.")
+        if kind == "symbol" and name.split() != [name]:
+            raise ValueError(f"The symbol {name!r} has whitespace, which separates symbols; use _.")
+        if count > 1:
+            raise ValueError(f"The {kind} {name!r} is listed twice.")
+
+
+def listing(names: Collection[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(map(repr, islice(names, 8))) + ", ..." * (len(names) > 8)
+
+
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    version = _name(fields.get("format_version", FORMAT_VERSION), '"format_version"')
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
+        raise ValueError(f'"format_version" must be a whole number from 1, not {version!r}.')
+    if int(version) > FORMAT_VERSION:
+        raise ValueError(
+            f"Automaton format {version} is newer than this release reads ({FORMAT_VERSION}); "
+            "upgrade hf_state."
+        )
+    if unknown := fields.keys() - _FIELDS:
+        raise ValueError(f"Unknown field {min(unknown)!r}; the fields are {listing(_FIELDS)}.")
+    for field, meaning in (("start", "the first state"), ("transitions", "each state's arcs")):
+        if field not in fields:
+            raise ValueError(f'"{field}" is missing; add it, with {meaning}.')
+
+
+def _check_size(states: int, symbols: int) -> None:
+    for count, limit, what in (
+        (states, MAX_STATES, "states"),
+        (symbols, MAX_SYMBOLS, "symbols"),
+        (states * symbols, MAX_ARCS, "arcs"),
+    ):
+        if not 0 < count <= limit:
+            raise ValueError(f"The automaton has {count:,} {what}; the limit is 1 to {limit:,}.")
+
+
+def _name(value: Any, where: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    found = {list: "a list", dict: "an object", type(None): "null"}.get(type(value), type(value))
+    raise ValueError(f"{where} must be one name or number, not {found}.")
+
+
+def _object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{where} must be an object, written {{name: value, ...}}.")
+    return _without_duplicates([(_name(key, f"{where}: a key"), v) for key, v in value.items()])
+
+
+def _names(value: Any, where: str) -> dict[str, str]:
+    return {key: _name(v, f"{where}: {key!r}") for key, v in _object(value, where).items()}
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"The key {key!r} appears twice in one object; keep one.")
+    return entries
+
+
+def _in_natural_order(names: Iterable[str]) -> list[str]:
+    """The distinct names, with 2 before 10."""
+    digits = re.compile("[0-9]+")
+    return sorted(set(names), key=lambda name: (digits.sub(lambda m: m[0].zfill(20), name), name))
+
+
+def _parse_json(text: str) -> Any:
+    try:
+        # Numbers are names, so they keep their spelling: 1.50 is not 1.5.
+        return json.loads(
+            text, object_pairs_hook=_without_duplicates, parse_int=str, parse_float=str
+        )
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"Bad JSON at line {error.lineno}, column {error.colno}: {error.msg}."
+        ) from None
+    except RecursionError:
+        raise ValueError("The JSON is nested too deeply; an automaton has three levels.") from None
+
+
+def _is_att(path: Path) -> bool:
+    return path.suffix.lower() == ".att"
+
+
+def _parse_att(text: str) -> dict[str, Any]:
+    arcs: dict[str, dict[str, str]] = {}
+    accepting: set[str] = set()
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            if columns := line.split():
+                _add_att_line(columns, arcs, accepting)
+        except ValueError as error:
+            raise ValueError(f"Line {number} {error}") from None
+    symbols = {symbol for row in arcs.values() for symbol in row}
+    if any(len(row) < len(symbols) for row in arcs.values()):
+        arcs[_SINK] = {}
+    _check_size(len(arcs), len(symbols))
+    return {
+        "start": next(iter(arcs)),
+        "transitions": {state: dict.fromkeys(symbols, _SINK) | row for state, row in arcs.items()},
+        "outputs": {state: str(int(state in accepting)) for state in arcs},
+    }
+
+
+def _add_att_line(columns: list[str], arcs: dict[str, dict[str, str]], accepting: set[str]) -> None:
+    is_arc = len(columns) > 2
+    states, symbols = (columns[:2], columns[2:4]) if is_arc else (columns[:1], [])
+    weight = columns[len(states) + len(symbols) :]
+    if len(columns) > 5 or not all(re.fullmatch("[0-9]{1,18}", state) for state in states):
+        raise ValueError(
+            "is neither `source target symbol symbol` nor an accepting state; "
+            "states are numbers, and symbols have no whitespace."
+        )
+    if weight and not _ZERO.fullmatch(weight[0]):
+        raise ValueError(f"has the weight {weight[0]!r}; only unweighted acceptors are read.")
+    states = [str(int(state)) for state in states]
+    row, *_ = [arcs.setdefault(state, {}) for state in states]
+    if not is_arc:
+        accepting.add(states[0])
+    elif symbols[0] in _EPSILONS:
+        raise ValueError("is an epsilon arc; remove those first (fstrmepsilon).")
+    elif symbols[0] != symbols[-1]:
+        raise ValueError(
+            f"has the output or weight {symbols[1]!r} after {symbols[0]!r}; "
+            "only unweighted acceptors are read."
+        )
+    elif row.setdefault(symbols[0], states[1]) != states[1]:
+        raise ValueError(
+            f"gives state {states[0]} a second arc on {symbols[0]!r}; "
+            "make the machine deterministic first (fstdeterminize)."
+        )
+
+
+def _format_att(description: Mapping[str, Any]) -> str:
+    start, transitions, outputs = (description[field] for field in _FIELDS[:3])
+    if not set(outputs.values()) <= {"0", "1"}:
+        raise ValueError("AT&T text holds only acceptors, with labels 0 and 1; write .json.")
+    if reserved := _EPSILONS & transitions[start].keys():
+        raise ValueError(f"In AT&T text {min(reserved)!r} means no symbol; write .json.")
+    number = {state: i for i, state in enumerate(dict.fromkeys([start, *transitions]))}
+    lines = [
+        f"{number[state]}\t{number[to]}\t{symbol}\t{symbol}"
+        for state in number
+        for symbol, to in transitions[state].items()
+    ]
+    return "\n".join(lines + [str(number[state]) for state in number if outputs[state] == "1"])

@@ -1,0 +1,15 @@
+"""State-tracking tasks: target machines, labelled samples of them, and their tokenizers."""
+
+from hf_state.tasks.catalog import TASKS, load_task
+from hf_state.tasks.encoding import build_dataset, build_tokenizer, config_fields
+from hf_state.tasks.sampling import Sample, Sampler
+
+__all__ = [
+    "TASKS",
+    "Sample",
+    "Sampler",
+    "build_dataset",
+    "build_tokenizer",
+    "config_fields",
+    "load_task",
+]

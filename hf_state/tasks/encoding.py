@@ -1,0 +1,61 @@
+"""A task as the Hugging Face libraries want it: config fields, a tokenizer and a dataset."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hf_state.automata.automaton import Automaton
+from hf_state.automata.files import check_names
+from hf_state.tasks.sampling import Sampler
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerFast
+
+# No symbol has a space, so none can be mistaken for this token.
+_PAD = "<no symbol>"
+
+
+def config_fields(task: Automaton) -> dict[str, Any]:
+    """What a token classifier's config needs to match `build_tokenizer` and remember its task."""
+    return {
+        "vocab_size": len(task.symbols) + 1,
+        "pad_token_id": len(task.symbols),
+        "id2label": dict(enumerate(task.labels)),
+        "label2id": {label: i for i, label in enumerate(task.labels)},
+        "symbols": list(task.symbols),
+        "task": task.to_dict(),
+    }
+
+
+def build_tokenizer(symbols: Sequence[str]) -> "PreTrainedTokenizerFast":
+    """Splits at whitespace and adds nothing. Symbol i has id i, and padding has the next id.
+
+    There is no token for an unknown symbol: encoding one is an error.
+    """
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    check_names("symbol", symbols)
+    vocabulary = {token: i for i, token in enumerate([*symbols, _PAD])}
+    # The default, "<unk>", could be a symbol, and would then stand for every misspelt one.
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unknown symbol>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=_PAD,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def build_dataset(task: Automaton, *, num_rows: int, length: int, seed: int = 0) -> "Dataset":
+    """Rows of `tokens` (text) and `labels` (a `ClassLabel` per token), by `Sampler.covering`."""
+    from datasets import ClassLabel, Dataset, Features, List, Value
+
+    sample = Sampler(task, seed=seed).covering(num_rows, length)
+    tokens = np.array(task.symbols, dtype=object)[sample.ids]
+    features = {"tokens": List(Value("string")), "labels": List(ClassLabel(names=task.labels))}
+    return Dataset.from_dict(
+        {"tokens": tokens.tolist(), "labels": sample.labels.tolist()}, features=Features(features)
+    )
