@@ -1,0 +1,1 @@
+"""What `hf-state` runs: short programs that combine the library's parts."""
