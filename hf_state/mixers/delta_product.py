@@ -1,0 +1,173 @@
+"""DeltaProduct (Siems et al., arXiv 2502.10297), of which DeltaNet and its kin are settings."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hf_state.kernels.delta_product import delta_product
+from hf_state.mixers.base import Mixer, MixerSpec, State
+from hf_state.mixers.convolution import ShortConvolution
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaProduct(MixerSpec, kind="delta_product"):
+    """A matrix state per head, which each token turns by a product of Householder steps.
+
+    `num_householder=1` is gated DeltaNet, and with `forget_gate=False` DeltaNet; those were
+    published with `negative_eigenvalues=False`. `erase=False` is linear attention.
+
+    Args:
+        num_heads: Number of states.
+        head_dim: Width of a query or key.
+        num_householder: Steps of the delta rule per token.
+        value_dim: Width of a head's value; None for `head_dim`.
+        negative_eigenvalues: Let β reach 2, where a step is a reflection. Parity needs this.
+        forget_gate: Decay the state by an amount that the token chooses.
+        output_gate: Multiply the normalised output by a SiLU gate.
+        erase: Subtract what a key already recalls before writing its value.
+        conv_size: Taps of the causal convolution on queries, keys and values; 0 for none.
+        output_norm_eps: Epsilon of the RMSNorm on each head's output.
+    """
+
+    num_heads: int = 4
+    head_dim: int = 32
+    num_householder: int = 2
+    value_dim: int | None = None
+    negative_eigenvalues: bool = True
+    forget_gate: bool = True
+    output_gate: bool = True
+    erase: bool = True
+    conv_size: int = 4
+    output_norm_eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "num_heads", "head_dim", "num_householder", "value_dim")
+        self.require_at_least(0, "conv_size", "output_norm_eps")
+
+    def build(self, hidden_size: int) -> "DeltaProductMixer":
+        return DeltaProductMixer(hidden_size, self)
+
+
+class DeltaProductMixer(Mixer):
+    """The state is `memory [B, H, K, V]` and the convolution's `tail`, both float32.
+
+    The channels of k, v and β are laid out (step, head, dim), and the convolution's (q, k, v).
+    """
+
+    def __init__(self, hidden_size: int, spec: DeltaProduct) -> None:
+        super().__init__()
+        self.spec = spec
+        heads, steps = spec.num_heads, spec.num_householder
+        self.value_dim = spec.value_dim or spec.head_dim
+        keys, values = heads * spec.head_dim, heads * self.value_dim
+        self.widths = [keys, steps * keys, steps * values]
+        self.q_proj = nn.Linear(hidden_size, keys, bias=False)
+        self.k_proj = nn.Linear(hidden_size, steps * keys, bias=False)
+        self.v_proj = nn.Linear(hidden_size, steps * values, bias=False)
+        self.b_proj = nn.Linear(hidden_size, steps * heads, bias=False)
+        self.conv = ShortConvolution(sum(self.widths), spec.conv_size) if spec.conv_size else None
+        if spec.forget_gate:
+            self.a_proj = nn.Linear(hidden_size, heads, bias=False)
+            self.A_log = nn.Parameter(torch.empty(heads))
+            self.dt_bias = nn.Parameter(torch.empty(heads))
+        if spec.output_gate:
+            self.g_proj = nn.Linear(hidden_size, values, bias=False)
+        self.o_norm = nn.RMSNorm(self.value_dim, eps=spec.output_norm_eps)
+        self.o_proj = nn.Linear(values, hidden_size, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.spec.forget_gate:
+            # Mamba-2's ranges, which start heads with memories of one to a thousand tokens.
+            nn.init.uniform_(self.A_log, 0.0, math.log(16))
+            nn.init.uniform_(self.dt_bias, math.log(1e-3), math.log(1e-1))
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        state, carried = state or {}, {}
+        qkv = self._project(x)
+        if self.conv is not None:
+            qkv, carried["tail"] = self.conv(qkv, state.get("tail"), mask=mask, reset=reset)
+        out, carried["memory"] = delta_product(
+            *self._operands(x, qkv),
+            state.get("memory"),
+            mask=mask,
+            reset=reset,
+            erase=self.spec.erase,
+        )
+        return self._read(x, out), carried
+
+    def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """With a token's own steps as `S ↦ A S + B`, its output is `(Aᵀq)ᵀ S_{t-1} + qᵀB`.
+
+        The first term is an ordinary scan of the prefix that is asked the next position's `Aᵀq`.
+        """
+        own, past = self._project(x), self._project(prefix)
+        if self.conv is not None:
+            own, past = self.conv.cross(own, past, mask=mask), self.conv(past, mask=mask)[0]
+        q, k, v, beta, log_decay = self._operands(x, own)
+        steps, out = self.spec.num_householder, q.new_zeros(())
+        for step in reversed(range(steps)):
+            key = k[:, step::steps]
+            weight = beta[:, step::steps, :, None] * (key * q).sum(-1, keepdim=True)
+            out = out + weight * v[:, step::steps]
+            if self.spec.erase:
+                q = q - weight * key
+        if log_decay is not None:
+            q = q * log_decay.exp()[..., None]
+        # Only the plain torch form has the forward-mode derivatives that a lens needs.
+        recalled, _ = delta_product(
+            q.roll(-1, dims=1),
+            *self._operands(prefix, past)[1:],
+            mask=mask,
+            erase=self.spec.erase,
+            backend="chunked",
+        )
+        out = out + F.pad(recalled[:, :-1], (0, 0, 0, 0, 1, 0))
+        return self._read(x, out.to(v.dtype))
+
+    def _project(self, x: Tensor) -> Tensor:
+        return torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], dim=-1)
+
+    def _operands(
+        self, x: Tensor, qkv: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        """q, k, v, β and the log decay. All but v are at least float32."""
+        spec, (batch, length, _) = self.spec, x.shape
+        writes = batch, length * spec.num_householder, spec.num_heads
+        q, k, v = F.silu(qkv).split(self.widths, dim=-1)
+        q = _unit(q.unflatten(-1, (spec.num_heads, spec.head_dim))) * spec.head_dim**-0.5
+        k = _unit(k.reshape(*writes, spec.head_dim))
+        beta = _widen(self.b_proj(x)).sigmoid().reshape(writes)
+        if spec.negative_eigenvalues:
+            beta = 2 * beta
+        log_decay = None
+        if spec.forget_gate:
+            log_decay = -_widen(self.A_log).exp() * F.softplus(
+                _widen(self.a_proj(x)) + self.dt_bias
+            )
+        return q, k, v.reshape(*writes, self.value_dim), beta, log_decay
+
+    def _read(self, x: Tensor, out: Tensor) -> Tensor:
+        out = self.o_norm(out.to(self.o_norm.weight.dtype)).flatten(2)
+        return self.o_proj(out * F.silu(self.g_proj(x)) if self.spec.output_gate else out)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _unit(x: Tensor) -> Tensor:
+    """L2-normalised in float32: a key rounded past length 1 makes a reflection grow the state."""
+    x = _widen(x)
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
