@@ -15,8 +15,11 @@ class Spec:
     registry: ClassVar[dict[str, Any]]
 
     def __init_subclass__(cls, kind: str | None = None) -> None:
-        if kind is None:
-            return
+        if kind is not None:
+            cls.register(kind)
+
+    @classmethod
+    def register(cls, kind: str) -> None:
         taken = cls.registry.get(kind, cls)
         # A notebook cell that runs twice defines the same class twice.
         if (taken.__module__, taken.__name__) != (cls.__module__, cls.__name__):
@@ -51,6 +54,16 @@ class Spec:
         options = {field.name: getattr(self, field.name) for field in fields(self)}
         nested = {name: v.to_dict() for name, v in options.items() if isinstance(v, Spec)}
         return {"type": self.kind, **options, **nested}
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        """A member of this family, given as itself or as its dict."""
+        if isinstance(value, dict):
+            return cls.from_dict(value)
+        if not isinstance(value, cls):
+            example = next(iter(cls.registry.values())).__name__
+            raise ValueError(f"Expected something like {example}(...) or its dict, not {value!r}.")
+        return value
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:

@@ -43,17 +43,6 @@ class Mixer(nn.Module, ABC):
         `cross(x, x)` equals the output of `forward(x)`.
         """
 
-    def advance(
-        self,
-        x: Tensor,
-        state: State | None = None,
-        *,
-        mask: Tensor | None = None,
-        reset: Tensor | None = None,
-    ) -> State:
-        """The state that `forward` returns, for mixers that can skip the outputs."""
-        return self(x, state, mask=mask, reset=reset)[1]
-
 
 @dataclass(frozen=True, kw_only=True)
 class MixerSpec(Spec):

@@ -1,0 +1,183 @@
+"""Causal attention with rotary positions, over the whole document or a sliding window."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hf_state.mixers.base import Mixer, MixerSpec, State, in_pieces, where_rows
+from hf_state.mixers.history import after_real, count_tokens, latest
+
+MIN_QUERIES_AT_ONCE = 256  # below this, a narrow window spends its time in Python
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(MixerSpec, kind="attention"):
+    """Multi-head attention.
+
+    Args:
+        num_heads: Number of heads.
+        head_dim: Width of a head, an even number. The default divides the hidden size among them.
+        window: How many real tokens a token sees, itself included. None is the whole document.
+        rope_theta: Base of the rotary wavelengths.
+    """
+
+    num_heads: int = 4
+    head_dim: int | None = None
+    window: int | None = None
+    rope_theta: float = 10_000.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(1, "num_heads", "head_dim", "window", "rope_theta")
+
+    def build(self, hidden_size: int) -> "AttentionMixer":
+        return AttentionMixer(hidden_size, self)
+
+
+class AttentionMixer(Mixer):
+    """The state is `keys` and `values [B, S, H, d]`, and the `count [B]` of the document's tokens.
+
+    The memory holds real tokens only, newest last, with zeros in front of a shorter row. Like any
+    key-value cache it has the dtype of the activations.
+    """
+
+    def __init__(self, hidden_size: int, spec: Attention) -> None:
+        super().__init__()
+        self.spec = spec
+        self.head_dim = spec.head_dim or hidden_size // spec.num_heads
+        if self.head_dim % 2 or not self.head_dim:
+            raise ValueError(
+                f"Rotary attention needs an even head_dim, not {self.head_dim}; set head_dim, or "
+                f"choose num_heads to suit the hidden size of {hidden_size}."
+            )
+        width = spec.num_heads * self.head_dim
+        self.q_proj = nn.Linear(hidden_size, width, bias=False)
+        self.k_proj = nn.Linear(hidden_size, width, bias=False)
+        self.v_proj = nn.Linear(hidden_size, width, bias=False)
+        self.o_proj = nn.Linear(width, hidden_size, bias=False)
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        state = state or {"count": x.new_zeros(len(x), dtype=torch.long)}
+        length = max(self.spec.window, MIN_QUERIES_AT_ONCE) if self.spec.window else x.shape[1]
+        return in_pieces(self._attend, length, x, state, mask, reset)
+
+    def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        length = x.shape[1]
+        counts = count_tokens(x.new_zeros(len(x), dtype=torch.long), length, mask, None)
+        turn = self._rotation(counts)
+        keys, values = zip(self._entries(prefix, turn), self._entries(x, turn), strict=True)
+        own = torch.eye(length, dtype=torch.bool, device=x.device).expand(len(x), -1, -1)
+        visible = torch.cat([self._visible(counts, counts, mask, None) & ~own, own], dim=-1)
+        return self._read(x, turn, torch.cat(keys, dim=1), torch.cat(values, dim=1), visible)
+
+    def rewrite(self, state: State, source: Tensor, rows: Tensor) -> State:
+        """In `rows [B]`, remake the newest keys and values from `source [B, N, D]`."""
+        count = min(source.shape[1], state["keys"].shape[1])
+        if not count:
+            return state
+        entries = self._entries(source[:, -count:], self._rotation(_held(state["count"], count)))
+        state = dict(state)
+        for name, new in zip(("keys", "values"), entries, strict=True):
+            kept, old = state[name][:, :-count], state[name][:, -count:]
+            state[name] = torch.cat([kept, where_rows(rows, new, old)], dim=1)
+        return state
+
+    def _attend(
+        self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        length, window = x.shape[1], self.spec.window
+        counts = count_tokens(state["count"], length, mask, reset)
+        turn = self._rotation(counts)
+        keys, values = self._entries(x, turn)
+        if "keys" in state:
+            keys, values = (
+                torch.cat([state["keys"], keys], 1),
+                torch.cat([state["values"], values], 1),
+            )
+        held = keys.shape[1] - length
+        plain = mask is None and reset is None
+        real = after_real(held, mask)
+        if plain and not held and length <= (window or length):
+            visible = None
+        else:
+            key_counts = torch.cat([_held(state["count"], held), counts], dim=1)
+            visible = self._visible(counts, key_counts, real, reset)
+        y = self._read(x, turn, keys, values, visible)
+
+        count = counts[:, -1].clone()
+        keep = keys.shape[1] if plain else min(keys.shape[1], int(count.max()))
+        keep = keep if window is None else min(keep, window - 1)
+        keys, values = latest(keys, real, keep), latest(values, real, keep)
+        if reset is not None:
+            current = _held(count, keep) > 0
+            keys, values = (where_rows(current, part, x.new_zeros(())) for part in (keys, values))
+        return y, {"keys": keys, "values": values, "count": count}
+
+    def _visible(
+        self, counts: Tensor, key_counts: Tensor, real: Tensor | None, reset: Tensor | None
+    ) -> Tensor:
+        """`[B, T, S + T]`: the real keys of the query's document, from its window up to itself."""
+        oldest = (counts - self.spec.window).clamp(min=0) if self.spec.window else 0 * counts
+        visible = (key_counts[:, None] > oldest[..., None]) & (
+            key_counts[:, None] <= counts[..., None]
+        )
+        if real is not None:
+            visible &= real[:, None]
+        if reset is not None:
+            documents = reset.cumsum(dim=1)
+            held = key_counts.shape[1] - counts.shape[1]
+            visible &= F.pad(documents, (held, 0))[:, None] == documents[..., None]
+        return visible
+
+    def _read(
+        self,
+        x: Tensor,
+        turn: tuple[Tensor, Tensor],
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor | None,
+    ) -> Tensor:
+        queries = _rotate(self._heads(self.q_proj(x)), *turn)
+        y = F.scaled_dot_product_attention(
+            *(part.transpose(1, 2) for part in (queries, keys, values)),
+            attn_mask=None if visible is None else visible[:, None],
+            is_causal=visible is None,
+        )
+        return self.o_proj(y.transpose(1, 2).flatten(2))
+
+    def _entries(self, x: Tensor, turn: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return _rotate(self._heads(self.k_proj(x)), *turn), self._heads(self.v_proj(x))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_dim))
+
+    def _rotation(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines `[B, T, 1, d / 2]`.
+
+        Angles are counted in 2^-32 of a turn, as integers. In float32 they would be off by a
+        twentieth of a radian at position 1,000,000.
+        """
+        exponents = torch.arange(0, self.head_dim, 2, device=counts.device) / self.head_dim
+        speeds = (self.spec.rope_theta**-exponents * (2**32 / math.tau)).long()
+        angles = (counts[..., None, None] * speeds % 2**32) * (math.tau / 2**32)
+        return angles.cos(), angles.sin()
+
+
+def _held(count: Tensor, held: int) -> Tensor:
+    """The counts of the `held` newest entries of the memory; below 1 where there is none."""
+    return count[:, None] + torch.arange(1 - held, 1, device=count.device)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1).to(x.dtype)

@@ -1,0 +1,82 @@
+"""A user's own mixer: one class and one registration."""
+
+import inspect
+from abc import abstractmethod
+from dataclasses import MISSING, field, fields, make_dataclass
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from hf_state.mixers.base import Mixer, MixerSpec, State, where_rows
+
+
+class StepMixer(Mixer):
+    """A mixer written one token at a time. Padding, packed rows and `cross` follow from `step`."""
+
+    @abstractmethod
+    def initial(self, x: Tensor) -> State:
+        """The state before any token, for the batch and device of `x [B, T, D]`."""
+
+    @abstractmethod
+    def step(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        """The output `[B, D]` and the next state for one token `x [B, D]`."""
+
+    def forward(
+        self,
+        x: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        initial = self.initial(x)
+        state, outputs = state or initial, []
+        for t, token in enumerate(x.unbind(dim=1)):
+            if reset is not None:
+                state = _choose(reset[:, t], initial, state)
+            y, after = self.step(token, state)
+            state = after if mask is None else _choose(mask[:, t], after, state)
+            outputs.append(y)
+        return torch.stack(outputs, dim=1), state
+
+    def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        state, outputs = self.initial(x), []
+        for t in range(x.shape[1]):
+            outputs.append(self.step(x[:, t], state)[0])
+            after = self.step(prefix[:, t], state)[1]
+            state = after if mask is None else _choose(mask[:, t], after, state)
+        return torch.stack(outputs, dim=1)
+
+
+def _choose(rows: Tensor, chosen: State, other: State) -> State:
+    return {name: where_rows(rows, chosen[name], other[name]) for name in chosen}
+
+
+def register_mixer(kind: str, mixer: type[Mixer]) -> Any:
+    """Make a mixer nameable in configs as `kind`, and return the dataclass that names it.
+
+    The mixer is built as `mixer(hidden_size, **options)`. The dataclass has one field for each of
+    those options, with the annotation and default that the constructor gives it.
+    """
+    if not (isinstance(mixer, type) and issubclass(mixer, Mixer)):
+        raise TypeError(f"register_mixer takes a subclass of hf_state.Mixer, not {mixer!r}.")
+    hints = get_type_hints(mixer.__init__)
+    options = [
+        (name, hints.get(name, Any), field(default=MISSING if p.default is p.empty else p.default))
+        for name, p in list(inspect.signature(mixer).parameters.items())[1:]
+    ]
+
+    def build(spec: MixerSpec, hidden_size: int) -> Mixer:
+        return mixer(hidden_size, **{f.name: getattr(spec, f.name) for f in fields(spec)})
+
+    def reduce(spec: MixerSpec) -> tuple[Any, ...]:
+        # The dataclass has no importable name, so pickle and deepcopy go through the registry.
+        return MixerSpec.from_dict, (spec.to_dict(),)
+
+    namespace = {"build": build, "__reduce__": reduce, "__module__": mixer.__module__}
+    spec: Any = make_dataclass(
+        mixer.__name__, options, bases=(MixerSpec,), namespace=namespace, frozen=True, kw_only=True
+    )
+    spec.register(kind)
+    return spec

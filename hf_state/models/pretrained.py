@@ -1,0 +1,126 @@
+"""What all our configs and models share: a format version, the loading shim, initialisation."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+
+from hf_state.specs import Spec
+
+FORMAT_VERSION = 1
+SHIM = "modeling_hf_state"
+SHIM_SOURCE = "from hf_state.auto import *  # noqa: F403\n"
+
+# What `PreTrainedConfig.__post_init__` takes besides its fields.
+_STOCK_OPTIONS = {
+    *("num_labels", "torch_dtype", "name_or_path", "output_attentions", "attn_implementation"),
+    *("experts_implementation", "quantization_config", "finetuning_task"),
+}
+
+
+class SavedConfig(PreTrainedConfig):
+    """A config that refuses misspelt options, serialises specs, and saves the shim beside itself."""
+
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
+    auto_map: ClassVar[dict[str, str]] = {}  # filled by `hf_state.auto`
+
+    format_version: int = FORMAT_VERSION
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"This model has format version {self.format_version}, and this release of "
+                f"hf_state reads up to {FORMAT_VERSION}. Upgrade hf_state to load it."
+            )
+        # A saved config names its type, and may hold whatever other tools have noted in it.
+        unknown = sorted(kwargs.keys() - _STOCK_OPTIONS)
+        if unknown and "model_type" not in kwargs:
+            raise ValueError(f"{type(self).__name__} has no option {unknown[0]!r}.")
+        kwargs.pop("auto_map", None)
+        super().__post_init__(**kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = super().to_dict()
+        for name, value in saved.items():
+            if isinstance(value, list):
+                saved[name] = [part.to_dict() if isinstance(part, Spec) else part for part in value]
+        return {**saved, "auto_map": dict(self.auto_map)}
+
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        folder = Path(save_directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{SHIM}.py").write_text(SHIM_SOURCE, encoding="utf-8")
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _get_files_timestamps(self, working_dir: str | os.PathLike) -> dict[str, float]:
+        """`push_to_hub` uploads what is not listed here, and the shim is written before the list."""
+        stamps = super()._get_files_timestamps(working_dir)
+        return {name: stamp for name, stamp in stamps.items() if name != f"{SHIM}.py"}
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """Loading through the shim calls this, and the next save would then copy our source."""
+
+
+class SavedModel(PreTrainedModel):
+    """The base of every model class here."""
+
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+
+    def _init_weights(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Linear | nn.Embedding) and hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+        else:
+            super()._init_weights(module)
+
+    def _set_gradient_checkpointing(
+        self,
+        enable: bool = True,
+        gradient_checkpointing_func: Callable[..., Any] = checkpoint,
+        every_n_layers: int = 1,
+    ) -> None:
+        """The stock way drops the cache, and with it every gradient that crosses a cut."""
+        # Reentrant checkpoints see only tensors passed by position, and a state is a dict.
+        function = partial(gradient_checkpointing_func, use_reentrant=False)
+        for index, place in enumerate(self._checkpointed()):
+            place.gradient_checkpointing = enable and index % every_n_layers == 0
+            place.checkpoint = function
+
+    def _checkpointed(self) -> list[Any]:
+        """One `Checkpointed` module for each layer."""
+        return [module for module in self.modules() if isinstance(module, Checkpointed)]
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        """See `SavedConfig.register_for_auto_class`."""
+
+
+class Checkpointed(nn.Module):
+    """Runs functions without side effects, under activation checkpointing when that is on."""
+
+    gradient_checkpointing = False
+    checkpoint: Callable[..., Any]
+
+    def maybe_checkpoint(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self.gradient_checkpointing and self.training:
+            return self.checkpoint(function, *args)
+        return function(*args)
+
+
+class DynamicCacheOnly(GenerationMixin):
+    """Stock generation, but for refusing the caches that have no room for a state."""
+
+    def _prepare_cache_for_generation(
+        self, generation_config: GenerationConfig, *args: Any, **kwargs: Any
+    ) -> Any:
+        if (kind := generation_config.cache_implementation) not in (None, "dynamic"):
+            raise ValueError(
+                f"cache_implementation={kind!r} is not supported; use the default dynamic cache."
+            )
+        return super()._prepare_cache_for_generation(generation_config, *args, **kwargs)

@@ -1,0 +1,187 @@
+"""The one native stack: pre-norm layers of a mixer and an MLP."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import Cache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from hf_state.mixers.attention import AttentionMixer
+from hf_state.mixers.base import MixerSpec, State, columns
+from hf_state.mixers.feedback import FeedbackLine
+from hf_state.models.cache import StateSlot, checked_cache, named_slot
+from hf_state.models.configs import StackConfig
+from hf_state.models.inputs import (
+    check_inputs,
+    chosen_depths,
+    find_resets,
+    inner_resets,
+    real_tokens,
+)
+from hf_state.models.pretrained import Checkpointed, SavedModel
+
+accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, hidden_size: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(hidden_size, width, bias=False)
+        self.up_proj = nn.Linear(hidden_size, width, bias=False)
+        self.down_proj = nn.Linear(width, hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class StateLayer(Checkpointed):
+    def __init__(self, config: StackConfig, spec: MixerSpec, layer_idx: int) -> None:
+        super().__init__()
+        self.layer_idx = layer_idx
+        self.mixer_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.mixer = spec.build(config.hidden_size)
+        self.mlp = None
+        if config.intermediate_size:
+            self.mlp_norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+            self.mlp = SwiGLU(config.hidden_size, config.intermediate_size)
+
+    def forward(
+        self, hidden: Tensor, *, cache: Cache, mask: Tensor | None, reset: Tensor | None
+    ) -> Tensor:
+        slot = cache.layers[self.layer_idx]
+        if not isinstance(slot, StateSlot):
+            raise ValueError("This cache was made for another model; pass DynamicCache() or none.")
+        hidden, slot.state = self.maybe_checkpoint(self._step, hidden, slot.state, mask, reset)
+        slot.length += hidden.shape[1]
+        return hidden
+
+    def _step(
+        self, hidden: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
+        mixed, state = self.mixer(self.mixer_norm(hidden), state or None, mask=mask, reset=reset)
+        hidden = hidden + mixed
+        if self.mlp is not None:
+            hidden = hidden + self.mlp(self.mlp_norm(hidden))
+        return hidden, state
+
+
+class DepthMerge(nn.Module):
+    """One vector from a token's states at all depths, by a softmax over learned weights."""
+
+    def __init__(self, depths: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(depths))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+
+    def forward(self, states: list[Tensor]) -> Tensor:
+        return (torch.stack(states, dim=-1) * self.weight.softmax(dim=0)).sum(dim=-1)
+
+
+class StackPreTrainedModel(SavedModel):
+    config: StackConfig
+    base_model_prefix = "model"
+    _no_split_modules = ("StateLayer",)
+    _skip_keys_device_placement = ("cache",)
+
+
+class StackModel(StackPreTrainedModel):
+    def __init__(self, config: StackConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(
+            StateLayer(config, MixerSpec.parse(spec), i) for i, spec in enumerate(config.mixers)
+        )
+        self.norm = nn.RMSNorm(config.hidden_size, eps=config.rms_norm_eps)
+        self.merge = DepthMerge(len(self.layers) + 1) if config.feedback_block_size else None
+        self.post_init()
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | list[int] | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """`position_ids` only mark where packed documents open: mixers count real tokens."""
+        tokens = check_inputs(input_ids, inputs_embeds, kwargs)
+        keep_cache = cache is not None or (
+            self.config.use_cache if use_cache is None else use_cache
+        )
+        cache = checked_cache(cache, self.config, len(tokens))
+        mask = real_tokens(attention_mask, tokens, cache.get_seq_length())
+        reset = find_resets(tokens, mask, position_ids, kwargs)
+        if not cache.get_seq_length():
+            reset = inner_resets(reset, mask)
+
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        depths = chosen_depths(output_hidden_states, self.config)
+        run = self._run_layers if self.merge is None else self._run_with_feedback
+        states = run(hidden, cache, mask, reset, depths | {len(self.layers)})
+        last = states[len(self.layers)] = self.norm(states[len(self.layers)])
+        chosen = tuple(states[d] if d in depths else None for d in range(len(self.layers) + 1))
+        return BaseModelOutputWithPast(
+            last_hidden_state=last,
+            cache=cache if keep_cache else None,
+            hidden_states=chosen if depths else None,
+        )
+
+    def _run_layers(
+        self,
+        hidden: Tensor,
+        cache: Cache,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        depths: set[int],
+    ) -> dict[int, Tensor]:
+        """The residual stream at each of `depths`."""
+        states = {0: hidden} if 0 in depths else {}
+        for depth, layer in enumerate(self.layers, start=1):
+            hidden = layer(hidden, cache=cache, mask=mask, reset=reset)
+            if depth in depths:
+                states[depth] = hidden
+        return states
+
+    def _run_with_feedback(
+        self,
+        hidden: Tensor,
+        cache: Cache,
+        mask: Tensor | None,
+        reset: Tensor | None,
+        depths: set[int],
+    ) -> dict[int, Tensor]:
+        """Run a block, then remake its keys and values in every layer from its merged states."""
+        assert self.merge is not None
+        line, slot = FeedbackLine(self.config.feedback_block_size), named_slot(cache, "feedback")
+        state, pieces, start = slot.state or line.initial(hidden), [], 0
+        every_depth = set(range(len(self.layers) + 1))
+        while start < hidden.shape[1]:
+            ahead = slice(start, None)
+            span = slice(
+                start, start + line.max_tokens(state, columns(mask, ahead), columns(reset, ahead))
+            )
+            marks = columns(mask, span), columns(reset, span)
+            pieces.append(self._run_layers(hidden[:, span], cache, *marks, every_depth))
+            state, ended = line.push(state, self.merge(list(pieces[-1].values())), *marks)
+            if ended.any():
+                self._feed_back(state["deep"].to(hidden.dtype), ended, cache)
+            start = span.stop
+        slot.state = state
+        return {depth: torch.cat([piece[depth] for piece in pieces], dim=1) for depth in depths}
+
+    def _feed_back(self, merged: Tensor, rows: Tensor, cache: Cache) -> None:
+        layer: Any
+        for layer, slot in zip(self.layers, cache.layers, strict=False):
+            if isinstance(layer.mixer, AttentionMixer):
+                slot.state = layer.mixer.rewrite(slot.state, layer.mixer_norm(merged), rows)
