@@ -98,12 +98,7 @@ class Automaton:
 
     def trace(self, ids: Integers) -> Integers:
         """The state `[B, T]` after each of the symbol indices `ids [B, T]`."""
-        rows = self._rows
-        paths = [
-            list(accumulate(row, lambda state, symbol: rows[state][symbol], initial=self.start))
-            for row in ids.tolist()
-        ]
-        return np.array(paths, dtype=np.int64)[:, 1:]
+        return walk(self._rows, [self.start] * len(ids), ids)[:, 1:]
 
     def minimize(self) -> "Automaton":
         """The smallest machine with the same labels, its states in breadth-first order.
@@ -162,17 +157,28 @@ class Automaton:
         return "\n".join(lines)
 
 
+def walk(rows: list[list[int]], starts: list[int], ids: Integers) -> Integers:
+    """The states `[B, 1 + T]` that `ids [B, T]` visit in the table `rows`, `starts` included."""
+    paths = [
+        list(accumulate(row, lambda state, symbol: rows[state][symbol], initial=start))
+        for start, row in zip(starts, ids.tolist(), strict=True)
+    ]
+    return np.array(paths, dtype=np.int64)
+
+
 def row_keys(rows: NDArray[Any]) -> NDArray[np.void]:
     """Each row of a matrix as one opaque value, which sorts and hashes quickly."""
     return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
 
 
 def equivalence_classes(table: Integers, outputs: Integers) -> Integers:
-    """Moore's refinement: two states share a number when no input tells them apart."""
-    classes, count = outputs, 0
+    """Moore's refinement: two states share a number when no input tells them apart.
+
+    `outputs` holds a label for each state, or for each arc.
+    """
+    signatures, count = outputs.reshape(len(table), -1), 0
     while True:
-        signatures = row_keys(np.column_stack([classes, classes[table]]))
-        distinct, classes = np.unique(signatures, return_inverse=True)
+        distinct, classes = np.unique(row_keys(signatures), return_inverse=True)
         if len(distinct) == count:
             return classes
-        count = len(distinct)
+        signatures, count = np.column_stack([classes, classes[table]]), len(distinct)

@@ -1,10 +1,11 @@
 """Seeded random inputs for a machine, with its labels."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from hf_state.automata.automaton import Automaton, Integers
+from hf_state.automata.automaton import Automaton, Integers, walk
 
 
 class Sample(NamedTuple):
@@ -55,6 +56,25 @@ class Sampler:
             np.copyto(ids[:, position], arcs.symbols[chosen], where=pivots >= position)
         return self.label(ids)
 
+    def stream(self, batch_size: int, length: int, piece_length: int) -> Iterator[Sample]:
+        """Long random rows, a piece at a time.
+
+        Past a sink there is nothing left to track, so row i of n keeps out of sinks for the first
+        (i + 1) / (n + 1) of its length. Otherwise the symbols are uniform.
+        """
+        machine, width = self.automaton, len(self.automaton.symbols)
+        # A draw below `width` takes the detour, and one above stands for its own symbol.
+        symbols = np.hstack([_detours(machine.table), np.indices(machine.table.shape)[1]])
+        rows = np.take_along_axis(machine.table, symbols, axis=1).tolist()
+        releases = np.arange(1, batch_size + 1)[:, None] * length // (batch_size + 1)
+        last = [machine.start] * batch_size
+        for offset in range(0, length, piece_length):
+            positions = np.arange(offset, min(offset + piece_length, length))
+            draws = self._uniform_ids(batch_size, len(positions)) + width * (positions >= releases)
+            path = walk(rows, last, draws)
+            last = path[:, -1].tolist()
+            yield Sample(symbols[path[:, :-1], draws], machine.outputs[path[:, 1:]], path[:, 1:])
+
     def label(self, ids: Integers) -> Sample:
         """Label any symbol indices `[B, T]`, such as a counterexample's."""
         states = self.automaton.trace(ids)
@@ -81,3 +101,15 @@ class Sampler:
         rows, symbols = np.divmod(order, len(self.automaton.symbols))
         bounds = np.searchsorted(targets[order], np.arange(len(self.automaton.states) + 1))
         return _Arcs(states[rows], symbols, bounds)
+
+
+def _detours(table: Integers) -> Integers:
+    """`[states, symbols]`: the symbol itself, or another where only that can avoid a sink."""
+    doomed = (table == np.arange(len(table))[:, None]).all(axis=1)
+    while (more := doomed[table].all(axis=1)).sum() > doomed.sum():
+        doomed = more
+    allowed = ~doomed[table] | doomed[:, None]
+    own = np.arange(table.shape[1])
+    allowed_first = np.argsort(~allowed, axis=1, kind="stable")
+    others = np.take_along_axis(allowed_first, own % allowed.sum(axis=1, keepdims=True), axis=1)
+    return np.where(allowed, own, others)

@@ -1,0 +1,94 @@
+"""Proving that a model gives a machine's labels at every length."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hf_state.automata.automaton import Automaton
+from hf_state.automata.classifier import evaluating, label_ids, model_labels, token_ids
+from hf_state.automata.search import MAX_CONFIGURATIONS, Search
+from hf_state.automata.stepper import CannotSay, Stepper, finite_mixers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certificate:
+    """The verdict of `certify`. It is true only if the model is exact.
+
+    Attributes:
+        exact: True if every label of every input is right, False if not, None for "cannot say".
+        reason: One sentence on what was proved, what went wrong, or why nothing can be said.
+        counterexample: If `exact` is False, a shortest input whose last label is wrong.
+        margin: The least lead of a chosen logit over its runner-up, among the next states and
+            labels that the search met. Errors in the logits below half of it change none of them.
+        configurations: How many configurations the search met.
+    """
+
+    exact: bool | None
+    reason: str
+    counterexample: list[str] | None = None
+    margin: float | None = None
+    configurations: int = 0
+
+    def __bool__(self) -> bool:
+        return self.exact is True
+
+    def __str__(self) -> str:
+        if self.exact:
+            return f"Exact. {self.reason} The margin is {self.margin:.3g}."
+        if self.counterexample:
+            shortest = " ".join(self.counterexample)
+            return f"Not exact. Shortest counterexample: {shortest}\n{self.reason}"
+        return f"Cannot say. {self.reason}"
+
+
+def certify(
+    model: "PreTrainedModel",
+    target: Automaton,
+    *,
+    tokenizer: "PreTrainedTokenizerBase | None" = None,
+    max_configurations: int = MAX_CONFIGURATIONS,
+    progress: bool = False,
+) -> Certificate:
+    """Run an NFSM token classifier on each of the target's symbols in each reachable configuration.
+
+    The verdict holds for the model's present dtype and device, in evaluation mode.
+
+    Args:
+        model: Its symbols are `config.symbols`, or else its token ids: "0", "1" and so on.
+        target: Matched to the model by the names of its symbols and labels.
+        tokenizer: Names the model's symbols, in place of its config.
+        max_configurations: Past this many, the verdict is "cannot say".
+        progress: Count configurations on stderr.
+    """
+    search = None
+    try:
+        mixers = finite_mixers(model)
+        tokens, labels = token_ids(target, model.config, tokenizer), label_ids(target, model.config)
+        with evaluating(model):
+            stepper = Stepper(model, mixers, tokens)
+            search = Search(stepper, target.table, target.start, max_configurations)
+            for arcs in search.expand(progress):
+                expected = target.outputs[arcs.companions]
+                for row, symbol in np.argwhere(labels[arcs.labels] != expected)[:1].tolist():
+                    given = model_labels(model.config)[arcs.labels[row, symbol]]
+                    right = target.labels[expected[row, symbol]]
+                    path = [*search.path(arcs.first + row), symbol]
+                    return Certificate(
+                        exact=False,
+                        reason=f"At step {len(path):,} the model says {given!r}, not {right!r}.",
+                        counterexample=[target.symbols[i] for i in path],
+                        margin=stepper.margin,
+                        configurations=len(search),
+                    )
+    except CannotSay as error:
+        return Certificate(exact=None, reason=str(error), configurations=len(search or ()))
+    return Certificate(
+        exact=True,
+        reason=f"Every label is right in all {len(search):,} reachable configurations.",
+        margin=stepper.margin,
+        configurations=len(search),
+    )

@@ -1,0 +1,70 @@
+"""A token classifier seen as a machine: its tokens and labels by name, and its mode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from hf_state.automata.automaton import Automaton, Integers
+from hf_state.automata.files import check_names, listing
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No noise and no gradients. Afterwards every module is back in its own mode."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def model_symbols(
+    config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase | None"
+) -> dict[str, int]:
+    """Each symbol's token id: by the tokenizer, or else `config.symbols`, or else the id itself."""
+    if tokenizer is not None:
+        special = set(tokenizer.all_special_tokens)
+        vocabulary = sorted(tokenizer.get_vocab().items(), key=lambda entry: entry[1])
+        symbols = {token: i for token, i in vocabulary if token not in special}
+    elif names := getattr(config, "symbols", None):
+        check_names("symbol", names)
+        symbols = {name: i for i, name in enumerate(names)}
+    else:
+        symbols = {str(i): i for i in range(config.vocab_size) if i != config.pad_token_id}
+    if max(symbols.values(), default=0) >= config.vocab_size:
+        raise ValueError(f"There are more symbols than the model's {config.vocab_size} tokens.")
+    return symbols
+
+
+def model_labels(config: "PreTrainedConfig") -> list[str]:
+    """Each logit's label. One that nobody named (`LABEL_3`) goes by its index."""
+    names = [str(config.id2label[i]) for i in range(config.num_labels)]
+    return [str(i) if name == f"LABEL_{i}" else name for i, name in enumerate(names)]
+
+
+def token_ids(
+    target: Automaton, config: "PreTrainedConfig", tokenizer: "PreTrainedTokenizerBase | None"
+) -> Integers:
+    """The model's token id for each of the target's symbols."""
+    known = model_symbols(config, tokenizer)
+    if missing := [symbol for symbol in target.symbols if symbol not in known]:
+        raise ValueError(
+            f"The model has no symbol {missing[0]!r}, only {listing(known)}; choose a task over "
+            "those, or name its tokens in config.symbols or with a tokenizer."
+        )
+    return np.array([known[symbol] for symbol in target.symbols])
+
+
+def label_ids(target: Automaton, config: "PreTrainedConfig") -> Integers:
+    """The target's label index for each of the model's logits, and -1 where it has none."""
+    known = {label: i for i, label in enumerate(target.labels)}
+    return np.array([known.get(label, -1) for label in model_labels(config)])

@@ -1,0 +1,46 @@
+"""`hf-state certify`: whether a saved model is right at every length."""
+
+import sys
+from pathlib import Path
+
+from hf_state.automata import certify, extract
+from hf_state.automata.diagram import check_format
+from hf_state.automata.search import MAX_CONFIGURATIONS
+from hf_state.recipes.saved import check_writable, load_classifier
+
+_STATUS = {True: 0, False: 1, None: 2}
+
+
+def certify_model(
+    folder: str,
+    *,
+    task: str | None = None,
+    diagram: str | None = None,
+    max_configurations: int = MAX_CONFIGURATIONS,
+    overwrite: bool = False,
+) -> int:
+    """Prove that an NFSM token classifier is right at every length, or show where it is wrong.
+
+    The exit status is 0 if it is exact, 1 with a shortest counterexample, and 2 for "cannot say".
+
+    Args:
+        folder: A saved model, or its repo id on the Hub.
+        task: A task's name or an automaton file. By default, the task saved with the model.
+        diagram: Draw the machine that the weights compute in this .dot, .svg, .png or .pdf file.
+        max_configurations: Give up once the search has met more configurations than this.
+        overwrite: Replace the diagram if it exists.
+    """
+    if diagram is not None:
+        check_format(Path(diagram))
+        check_writable(Path(diagram), overwrite)
+    model, tokenizer, target = load_classifier(folder, task)
+    options = {"tokenizer": tokenizer, "max_configurations": max_configurations, "progress": True}
+    result = certify(model, target, **options)
+    print(result, flush=True)
+    if diagram is not None and result.exact is not None:
+        try:
+            extract(model, **options).draw(diagram)
+        except ValueError as error:
+            print(f"No diagram was drawn. {error}", file=sys.stderr)
+            return _STATUS[result.exact] or 2
+    return _STATUS[result.exact]

@@ -1,0 +1,67 @@
+"""`hf-state eval`: how long a saved model stays right."""
+
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from hf_state.recipes.saved import check_writable, load_classifier
+from hf_state.tasks.evaluation import evaluate_lengths
+from hf_state.tasks.plot import check_format, plot_lengths
+
+
+def evaluate_model(
+    folder: str,
+    *,
+    task: str | None = None,
+    max_length: int = 1_000_000,
+    num_sequences: int | None = None,
+    seed: int = 0,
+    json: bool = False,
+    plot: str | None = None,
+    overwrite: bool = False,
+) -> int:
+    """Run a token classifier on long random sequences, and report accuracy by length.
+
+    Args:
+        folder: A saved model, or its repo id on the Hub.
+        task: A task's name or an automaton file. By default, the task saved with the model.
+        max_length: Symbols in each sequence.
+        num_sequences: By default as many as fit in 1,000,000 steps, from 1 to 512.
+        seed: Seed of the sequences.
+        json: Print the report as JSON.
+        plot: Also draw it in this .png, .svg or .pdf file.
+        overwrite: Replace the plot if it exists.
+    """
+    if plot is not None:
+        check_format(Path(plot))
+        check_writable(Path(plot), overwrite)
+    model, tokenizer, target = load_classifier(folder, task)
+    report = evaluate_lengths(
+        model,
+        target,
+        max_length=max_length,
+        num_sequences=num_sequences,
+        seed=seed,
+        tokenizer=tokenizer,
+        progress=True,
+    )
+    print(dumps(report, indent=2) if json else _table(report))
+    if plot is not None:
+        plot_lengths(report, title=Path(folder).resolve().name).savefig(plot)
+    return 0
+
+
+def _table(report: dict[str, Any]) -> str:
+    lines = [f"{'length':>13}  {'labels right':>12}  {'sequences right':>15}"]
+    for row in report["by_length"]:
+        labels, sequences = _percent(row["accuracy"]), _percent(row["sequence_accuracy"])
+        lines.append(f"{row['length']:>13,}  {labels:>12}  {sequences:>15}")
+    count, first = report["num_sequences"], report["first_failing_length"]
+    tested = f"{count:,} sequence{'s' * (count > 1)} of {report['max_length']:,} steps"
+    verdict = "No error" if first is None else f"First failing length: {first:,},"
+    return "\n".join([*lines, f"{verdict} in {tested}."])
+
+
+def _percent(share: float) -> str:
+    """One error in a million must not round to 100%."""
+    return f"{share if share == 1 else min(share, 0.9999):.2%}"
