@@ -11,7 +11,7 @@ from torch import Tensor
 def choose_backend(
     backend: str | None, device: torch.device, *, offered: Sequence[str], otherwise: str
 ) -> str:
-    """The `backend` asked for, or else the kernel for `device`, or else the torch form `otherwise`."""
+    """The `backend` asked for, else the kernel for `device`, else the torch form `otherwise`."""
     if backend is None:
         native = {"cpu": "cpu", "cuda": "triton"}.get(device.type)
         usable = native in offered and (native == "cpu" or installed("triton"))

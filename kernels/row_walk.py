@@ -29,7 +29,7 @@ def row_walk(
 ) -> Tensor:
     """The int64 states `[B, T, H]` of `s_t = argmax θ_t[h, s_{t-1}, :]`, with `θ_t = W x_t + b`.
 
-    `x [B, T, D]`, `weight [ΣK², D]` and `bias [ΣK²]` are float32, with rows laid out as (head, from,
+    `x [B, T, D]`, `weight [ΣK², D]` and `bias [ΣK²]` are float32, with rows laid out (head, from,
     to) for heads of `sizes` states. `start` is `[B, H]`. Where `mask [B, T]` is False the state is
     kept; elsewhere, where `reset [B, T]` is True, the step is from state 0. Ties go to the first
     maximum. There is no gradient.

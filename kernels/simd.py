@@ -1,6 +1,6 @@
 """A numba type for a few float32 lanes that stay in registers.
 
-numba's loop vectoriser keeps a vector accumulator in memory, and chooses its own order of summation.
+numba's loop vectoriser keeps a vector accumulator in memory, and picks its own order of summation.
 With `Lanes` a kernel says what lives in registers, and LLVM maps that onto any CPU's instructions.
 Arrays are addressed by an unchecked offset into their flat, C-ordered data.
 

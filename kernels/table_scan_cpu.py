@@ -1,7 +1,7 @@
 """The table scan and its adjoint on a CPU.
 
-Threads share out the `B * H` machines, so the heads of one long sequence run side by side. Composing
-chunks, as a GPU does, would cost K times the lookups.
+Threads share out the `B * H` machines, so the heads of one long sequence run side by side.
+Composing chunks, as a GPU does, would cost K times the lookups.
 """
 
 import numpy as np

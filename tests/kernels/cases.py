@@ -1,0 +1,65 @@
+"""Seeded inputs for the kernel tests, and the comparisons that several backends share."""
+
+import torch
+from torch.nn import functional as F
+
+from hf_state.kernels.delta_product import delta_product
+from hf_state.kernels.table_scan import table_scan, table_scan_adjoint
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def permutations(batch, length, heads, size, dtype=torch.uint8):
+    """Tables that never forget: one wrong step spoils every later state."""
+    torch.manual_seed(0)
+    return torch.rand(batch, length, heads, size).argsort(-1).to(dtype)
+
+
+def check_scan(backend, shape, dtype=torch.uint8, device="cpu"):
+    tables = permutations(*shape, dtype)
+    tables[:, 1:2] = torch.randint(shape[3], tables[:, 1:2].shape).to(dtype)  # states that merge
+    start = torch.randint(shape[3], (shape[0], shape[2]))
+    # Whole numbers add exactly in any order, so the adjoints must be identical too.
+    grads = torch.randint(-9, 10, shape).float()
+    for operation, other in ((table_scan, start), (table_scan_adjoint, grads)):
+        actual = operation(tables.to(device), other.to(device), backend=backend)
+        expected = operation(tables, other, backend="reference")
+        torch.testing.assert_close(actual.cpu(), expected, atol=0, rtol=0)
+
+
+def delta_inputs(batch, length, heads, keys, values, steps, device="cpu"):
+    torch.manual_seed(0)
+    inputs = {
+        "q": torch.randn(batch, length, heads, keys) / keys**0.5,
+        "k": F.normalize(torch.randn(batch, length * steps, heads, keys), dim=-1),
+        "v": torch.randn(batch, length * steps, heads, values),
+        "beta": 2 * torch.rand(batch, length * steps, heads),
+        "log_decay": -0.1 * torch.rand(batch, length, heads),
+        "state": torch.randn(batch, heads, keys, values),
+    }
+    return {name: x.to(device) for name, x in inputs.items()}
+
+
+def ragged(batch, length, device="cpu"):
+    """Padding and resets anywhere, with one reset on a row's first token and one row without."""
+    mask, reset = torch.rand(batch, length) > 0.2, torch.rand(batch, length) > 0.95
+    mask[:, 0], reset[:, 0] = True, torch.arange(batch) == 0
+    return {"mask": mask.to(device), "reset": reset.to(device)}
+
+
+def delta_results(inputs, **options):
+    """The outputs, the last state, and the gradient of every input."""
+    leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    results = delta_product(**leaves, **options)
+    generator = torch.Generator().manual_seed(1)
+    seeds = [torch.randn(x.shape, generator=generator).to(x) for x in results]
+    grads = torch.autograd.grad(results, list(leaves.values()), seeds)
+    return dict(zip(["out", "last", *leaves], [*results, *grads], strict=True))
+
+
+def assert_near(actual, expected, tolerance):
+    """Each tensor's largest error is a small part of its largest entry."""
+    for name, wanted in expected.items():
+        assert actual[name].shape == wanted.shape, name
+        error = (actual[name].to(wanted) - wanted).abs().max()
+        assert error <= tolerance * wanted.abs().max().clamp(min=1), (name, error)

@@ -1,0 +1,126 @@
+"""Choosing a backend, threads, forks, and machines that lack something."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from numba.core import caching
+
+from hf_state.kernels import dispatch, threads
+from hf_state.kernels.row_walk import row_walk
+from hf_state.kernels.table_scan import BACKENDS, table_scan, table_scan_adjoint
+
+from .cases import delta_inputs, delta_results, permutations
+
+
+def choose(backend, device):
+    device = torch.device(device)
+    return dispatch.choose_backend(backend, device, offered=BACKENDS, otherwise="reference")
+
+
+@pytest.mark.parametrize(
+    ("device", "has_triton", "expected"),
+    [
+        ("cpu", True, "cpu"),
+        ("cuda", True, "triton"),
+        ("cuda", False, "reference"),
+        ("mps", True, "reference"),
+    ],
+)
+def test_the_backend_follows_the_device(monkeypatch, device, has_triton, expected):
+    monkeypatch.setattr(dispatch, "installed", lambda package: has_triton)
+    assert choose(None, device) == expected
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "message"),
+    [
+        ("cuda", "cpu", "choose from reference, cpu, triton"),
+        ("cpu", "cuda", "cannot read tensors on cuda"),
+        ("triton", "cpu", "TRITON_INTERPRET=1|needs triton"),
+    ],
+)
+def test_a_backend_that_cannot_run_is_refused(backend, device, message):
+    with pytest.raises(ValueError, match=message):
+        choose(backend, device)
+
+
+@pytest.fixture
+def four_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(threads, "LEAST_CYCLES", 1)
+
+
+def run_every_kernel(batch):
+    tables = permutations(batch, 70, 5, 4)
+    start = torch.zeros(batch, 5).long()
+    x, weight, bias = torch.randn(batch, 70, 8), torch.randn(80, 8), torch.randn(80)
+    return [
+        table_scan(tables, start),
+        table_scan_adjoint(tables, torch.randn(tables.shape)),
+        row_walk(x, weight, bias, (4,) * 5, start),
+        *delta_results(delta_inputs(batch, 70, 5, 4, 4, 2)).values(),
+    ]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_threads_change_no_bit(request, batch):
+    serial = run_every_kernel(batch)
+    request.getfixturevalue("four_threads")
+    torch.testing.assert_close(run_every_kernel(batch), serial, atol=0, rtol=0)
+
+
+@pytest.mark.usefixtures("four_threads")
+def test_work_is_shared_among_torchs_threads():
+    spans = []
+    threads.spread(lambda *span: spans.append(span), 10, 100)
+    assert sorted(spans) == [(0, 2), (2, 5), (5, 7), (7, 10)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its workers")
+@pytest.mark.usefixtures("four_threads")
+def test_a_forked_worker_runs_threads_of_its_own():
+    tables, start = permutations(4, 50, 4, 4), torch.zeros(4, 4).long()
+    expected = table_scan(tables, start)
+    loader = torch.utils.data.DataLoader(
+        [0],
+        collate_fn=lambda _: table_scan(tables, start).tolist(),
+        num_workers=1,
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    assert list(loader) == [expected.tolist()]
+
+
+def test_kernels_compile_with_nowhere_to_cache(monkeypatch):
+    def refuse(locator):
+        raise PermissionError
+
+    def double(x):
+        return 2 * x
+
+    assert threads.jit(double).stats.cache_path is not None
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+    assert threads.jit(double)(2) == 4
+
+
+WITHOUT_A_GPU = """
+import sys
+if sys.argv[1] == "absent":
+    sys.modules["triton"] = sys.modules["fla"] = None
+import torch
+from hf_state.mixers.delta_product import DeltaProduct
+from hf_state.mixers.nfsm import NFSM
+assert "numba" not in sys.modules and not sys.modules.get("fla")
+for spec in (NFSM(), DeltaProduct()):
+    mixer = spec.build(8)
+    mixer(torch.randn(1, 5, 8))[0].sum().backward()
+    assert all(p.grad.isfinite().all() for p in mixer.parameters())
+assert not sys.modules.get("fla") and "hf_state.kernels.table_scan_triton" not in sys.modules
+"""
+
+
+@pytest.mark.parametrize("triton", ["absent", pytest.param("present", marks=pytest.mark.slow)])
+def test_mixers_train_on_a_cpu_with_or_without_triton(triton):
+    subprocess.run([sys.executable, "-c", WITHOUT_A_GPU, triton], check=True)
