@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 from hf_state.automata import certify, extract
 from hf_state.automata.diagram import check_format
@@ -34,12 +35,12 @@ def certify_model(
         check_format(Path(diagram))
         check_writable(Path(diagram), overwrite)
     model, tokenizer, target = load_classifier(folder, task)
-    options = {"tokenizer": tokenizer, "max_configurations": max_configurations, "progress": True}
-    result = certify(model, target, **options)
+    options: dict[str, Any] = {"tokenizer": tokenizer, "max_configurations": max_configurations}
+    result = certify(model, target, progress=True, **options)
     print(result, flush=True)
     if diagram is not None and result.exact is not None:
         try:
-            extract(model, **options).draw(diagram)
+            extract(model, progress=True, **options).draw(diagram)
         except ValueError as error:
             print(f"No diagram was drawn. {error}", file=sys.stderr)
             return _STATUS[result.exact] or 2

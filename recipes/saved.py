@@ -1,8 +1,10 @@
 """Opening a saved token classifier with its task, and claiming a file for a result."""
 
+import os
 import re
 from pathlib import Path
 
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -54,6 +56,8 @@ def check_writable(path: Path, overwrite: bool) -> None:
         raise FileExistsError(f"{path} exists; choose another name, or pass --overwrite.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent} for {path.name}; create it.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise PermissionError(f"{path} cannot be written; choose another place.")
 
 
 def _load_config(folder: str) -> PreTrainedConfig:
@@ -66,8 +70,10 @@ def _load_config(folder: str) -> PreTrainedConfig:
         raise FileNotFoundError(f"There is no folder {folder}; give that of a saved model.")
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except (StrictDataclassError, TypeError, ValueError) as error:
+        raise ValueError(f"{folder}: config.json is unusable. {error}") from None
     except OSError as error:
-        if on_hub:
+        if not path.is_dir():
             raise FileNotFoundError(
                 f"There is no folder {folder}, and no such model could be fetched from the Hub."
             ) from error

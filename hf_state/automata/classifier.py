@@ -39,7 +39,7 @@ def model_symbols(
         check_names("symbol", names)
         symbols = {name: i for i, name in enumerate(names)}
     else:
-        symbols = {str(i): i for i in range(config.vocab_size) if i != config.pad_token_id}
+        symbols = {str(i): i for i in range(config.vocab_size)}
     if max(symbols.values(), default=0) >= config.vocab_size:
         raise ValueError(f"There are more symbols than the model's {config.vocab_size} tokens.")
     return symbols
@@ -47,7 +47,7 @@ def model_symbols(
 
 def model_labels(config: "PreTrainedConfig") -> list[str]:
     """Each logit's label. One that nobody named (`LABEL_3`) goes by its index."""
-    names = [str(config.id2label[i]) for i in range(config.num_labels)]
+    names = [str(name) for _, name in sorted((config.id2label or {}).items())]
     return [str(i) if name == f"LABEL_{i}" else name for i, name in enumerate(names)]
 
 

@@ -38,6 +38,8 @@ def evaluate_lengths(
         num_sequences = max(1, min(_DEFAULT_SEQUENCES, _DEFAULT_STEPS // max_length))
     if num_sequences < 1:
         raise ValueError(f"num_sequences must be at least 1, not {num_sequences}.")
+    if not all(getattr(module, "is_causal", True) for module in model.modules()):
+        raise ValueError(f"{type(model).__name__} is not causal, so it cannot be streamed.")
     tokens, labels = token_ids(target, model.config, tokenizer), label_ids(target, model.config)
 
     from hf_state.tasks.metric import LengthAccuracy

@@ -23,6 +23,8 @@ class LengthAccuracy(evaluate.Metric):
       since the previous one, and the `sequence_accuracy`: the share of sequences with no error yet.
     """
 
+    _longest: int
+
     def __init__(self) -> None:
         super().__init__(keep_in_memory=True)
         self._clear()
