@@ -107,7 +107,7 @@ def test_the_margin_is_the_least_lead_of_any_table_or_label_decision(stack):
         layer.mixer.register_forward_pre_hook(walk)
     with torch.no_grad():
         note(model(input_ids=torch.as_tensor(WORDS)).logits)
-    assert result.margin == pytest.approx(min(leads), abs=1e-3)
+    assert result.margin == pytest.approx(min(leads), abs=1e-4)
 
 
 def test_heads_that_nothing_reads_are_left_out_unless_an_adapter_reads_them():
