@@ -1,0 +1,1 @@
+"""Ways to train a state that lasts, on transformers' Trainer."""

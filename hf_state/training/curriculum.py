@@ -1,0 +1,65 @@
+"""Labelled sequences that start short, and grow as the model gets them right."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from hf_state.automata.automaton import Automaton
+from hf_state.tasks.sampling import Sampler
+
+TOKENS_PER_STEP = 512
+_FIRST_LENGTH, _USUAL_LENGTH = 2, 32
+_GOOD_ENOUGH, _PATIENCE = 0.9, 60
+_REPLAYED_SHARE, _REPLAYED_KEPT = 0.25, 32
+
+
+class Curriculum(IterableDataset):
+    """Endless batches of `input_ids` and output `labels`, both `[B, T]`.
+
+    The length grows by half whenever the running accuracy passes 0.9 or stalls. It stops at 32
+    unless a counterexample needs more, and never passes `max_length`.
+    """
+
+    def __init__(self, target: Automaton, *, max_length: int, seed: int) -> None:
+        self.length = min(_FIRST_LENGTH, max_length)
+        self.accuracy = 0.0
+        self._max_length, self._ceiling = max_length, min(_USUAL_LENGTH, max_length)
+        self._sampler, self._random = Sampler(target, seed=seed), np.random.default_rng([seed, 1])
+        self._ids = {symbol: i for i, symbol in enumerate(target.symbols)}
+        self._counterexamples: deque[list[int]] = deque(maxlen=_REPLAYED_KEPT)
+        self._steps_at_length = 0
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        while True:
+            yield self.draw(TOKENS_PER_STEP)
+
+    def draw(self, tokens: int) -> dict[str, Tensor]:
+        """A batch of about this many tokens. Some rows open with a recent counterexample."""
+        ids = self._sampler.covering(max(1, tokens // self.length), self.length).ids
+        replayed = min(int(len(ids) * _REPLAYED_SHARE), len(self._counterexamples))
+        for row, index in enumerate(
+            self._random.permutation(len(self._counterexamples))[:replayed]
+        ):
+            opening = self._counterexamples[index][: self.length]
+            ids[row, : len(opening)] = opening
+        labels = self._sampler.label(ids).labels
+        return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+
+    def record(self, accuracy: float) -> None:
+        """Note the share of the last batch's labels that the model got right."""
+        self.accuracy += 0.2 * (accuracy - self.accuracy)
+        self._steps_at_length += 1
+        ready = self.accuracy > _GOOD_ENOUGH or self._steps_at_length >= _PATIENCE
+        if ready and self.length < self._ceiling:
+            self.length = min(self._ceiling, math.ceil(1.5 * self.length))
+            # The model has to earn its accuracy again at the new length.
+            self.accuracy, self._steps_at_length = self.accuracy / 2, 0
+
+    def replay(self, counterexample: list[str]) -> None:
+        self._counterexamples.append([self._ids[symbol] for symbol in counterexample])
+        self._ceiling = max(self._ceiling, min(self._max_length, len(counterexample)))
