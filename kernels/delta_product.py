@@ -67,7 +67,7 @@ def delta_product(
     if chosen == "cpu":
         from hf_state.kernels import delta_product_cpu
 
-        out, state = delta_product_cpu.Recurrence.apply(*inputs, erase, torch.is_grad_enabled())
+        out, state = delta_product_cpu.run(*inputs, erase)
     else:
         run = delta_product_chunked.run if chosen == "chunked" else _reference
         with torch.autocast(q.device.type, enabled=False):

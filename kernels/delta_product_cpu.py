@@ -1,338 +1,269 @@
 """DeltaProduct on a CPU, with its own backward pass. Threads share out the `B * H` heads.
 
 A head works on a tile of steps at a time, copied into buffers in which DeltaProduct is the plain
-gated delta rule: a token's decay stands at its first step and its query at its last. Step j of the
-tile is row j + 1; the rows on either side are steps that do nothing. With decay a,
+gated delta rule: a token's decay stands at its first step and its query at its last. The steps are
+rows 1 to `count`, and the rows on either side are steps that do nothing. With decay a,
 
     e = v − a Sᵀk,   u = β e,   S ← a S + k uᵀ,   o = Sᵀq.
 
-The state is cut into strips of `LANES` columns, `[V / LANES, K, LANES]`. Columns do not interact,
-so a strip stays in the L1 cache for a whole tile, and one pass over it both writes and reads it.
+Only e is saved for the backward pass. With G the gradient of the new S,
 
-The backward pass starts each tile from a saved state. With G the gradient of the new S,
+    du = Gᵀk,   w = −a β du,   G_before = a G + k wᵀ,   dk = G u + S_before w,   dq = S do.
 
-    du = Gᵀk,   w = −a β du,   dq = S do,   dk = G u + S_before w,   G_before = a G + k wᵀ.
-
-Products that sum over columns come from running the same passes on Sᵀ and Gᵀ, so no state is stored
-per step and no decay is divided by.
+G does not depend on S, so one sweep back in time carries G and Gᵀ, and one sweep forward rebuilds
+Sᵀ from u. No state is stored per step, and no update is undone.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional as F
 
-from hf_state.kernels.simd import fma, load, read, splat, store, total
-from hf_state.kernels.threads import array, jit, spread
+from hf_state.kernels import strips
+from hf_state.kernels.simd import load, splat, store
+from hf_state.kernels.strips import LANES, dot
+from hf_state.kernels.threads import array, empty, jit, spread
 
-LANES = 16
 TILE = 64
 Array = np.ndarray
+Span = tuple[int, int, int, int, int]  # b, h, the first step, `count`, and the steps in all
 
 
-class Recurrence(torch.autograd.Function):
+def run(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor, erase: bool
+) -> tuple[Tensor, Tensor]:
+    inputs = q, k, v, beta, log_decay, state
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        return _Recurrence.apply(erase, *(x.contiguous() for x in inputs))
+    return _run(inputs, erase, v.new_empty(0, 0, 0, 0))
+
+
+def _run(inputs: tuple[Tensor, ...], erase: bool, errors: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v, _, _, state = inputs
+    out, last = empty((*q.shape[:3], v.shape[3])), empty(state.shape)
+    arrays = map(array, (*inputs, out, last, errors))
+    spread(_forward, len(q) * q.shape[2], k.shape[1] * state.numel() // 4, erase, *arrays)
+    return out, last
+
+
+class _Recurrence(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        beta: Tensor,
-        log_decay: Tensor,
-        state: Tensor,
-        erase: bool,
-        grad_enabled: bool,
-    ) -> tuple[Tensor, Tensor]:
-        inputs = [x.contiguous() for x in (q, k, v, beta, log_decay.exp())]
-        strips = _to_strips(state)
-        tiles = -(-k.shape[1] // TILE) if grad_enabled and any(ctx.needs_input_grad) else 0
-        saved = strips.new_empty(len(strips), tiles, *strips.shape[1:])
-        out = v.new_empty(*q.shape[:3], v.shape[-1])
-        arrays = tuple(map(array, inputs)), erase, array(strips), array(saved), array(out)
-        spread(_forward, len(strips), k.shape[1] * strips.numel() // 4, *arrays)
-        ctx.save_for_backward(saved, *inputs)
+    def forward(ctx: Any, erase: bool, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        errors = empty(inputs[2].shape)
+        results = _run(inputs, erase, errors)
         ctx.erase = erase
-        return out, _from_strips(strips, state.shape)
+        ctx.save_for_backward(*inputs, errors)
+        return results
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
-        saved, *inputs = ctx.saved_tensors
-        strips = _to_strips(d_state)
-        grads = [torch.empty_like(x) for x in inputs]
-        arrays = array(strips), array(saved), array(d_out), tuple(map(array, grads))
-        cycles = inputs[1].shape[1] * strips.numel()
-        spread(_backward, len(strips), cycles, tuple(map(array, inputs)), ctx.erase, *arrays)
-        return *grads, _from_strips(strips, d_state.shape), None, None
-
-
-def _to_strips(state: Tensor) -> Tensor:
-    """A copy of `[B, H, K, V]` as `[B * H, V / LANES, K, LANES]`, with K and V padded by zeros."""
-    state = F.pad(state, (0, -state.shape[3] % LANES, 0, -state.shape[2] % LANES))
-    strips = state.flatten(0, 1).unflatten(2, (-1, LANES)).transpose(1, 2)
-    return strips.clone(memory_format=torch.contiguous_format)
-
-
-def _from_strips(strips: Tensor, shape: torch.Size) -> Tensor:
-    state = strips.transpose(1, 2).reshape(*shape[:2], strips.shape[2], -1)
-    return state[..., : shape[2], : shape[3]].clone(memory_format=torch.contiguous_format)
+    def backward(ctx: Any, d_out: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, state, errors = ctx.saved_tensors
+        grads = [empty(x.shape) for x in (*inputs, state)]
+        arrays = map(array, (*inputs, errors, state.mT, d_out, d_last, d_last.mT, *grads))
+        cycles = errors.shape[1] * state.numel()
+        spread(_backward, len(state) * state.shape[1], cycles, ctx.erase, *arrays)
+        return None, *grads
 
 
 @jit
-def _forward(
-    first: int, last: int, inputs: Any, erase: bool, states: Array, saved: Array, out: Array
-) -> None:
-    _, length, heads, _ = out.shape
-    steps = inputs[1].shape[1]
-    n, rows, width = steps // length, min(steps, TILE) + 2, states.shape[1] * LANES
-    q, k = _zeros(rows, states.shape[2]), _zeros(rows, states.shape[2])
-    v, e, u, o = _zeros(rows, width), _zeros(rows, width), _zeros(rows, width), _zeros(rows, width)
-    gates = _zeros(rows, 2)
+def _forward(first: int, last: int, erase: bool, *arrays: Array) -> None:
+    queries, keys, values, betas, log_decays, initial, outs, final, errors = arrays
+    _, steps, heads, _ = keys.shape
+    q, k, v, e, o = _tile(keys), _tile(keys), _tile(values), _tile(values), _tile(values)
+    decay, beta, width = np.empty(len(k)), np.empty(len(k)), v.shape[1]
     for item in range(first, last):
-        b, h, state = item // heads, item % heads, states[item]
+        state = strips.cut(initial, item)
         for begin in range(0, steps, TILE):
             count = min(TILE, steps - begin)
-            if saved.size:
-                _copy(state, 0, saved[item, begin // TILE], 0, state.size)
-            _fill_tile(inputs, b, h, begin, count, q, k, v, gates)
-            _run_tile(state, count, erase, q, k, v, gates, e, u, o)
-            for step in range(begin + n - 1 - begin % n, begin + count, n):
-                source = (step - begin + 1) * width
-                _copy(o, source, out, _at(out, b, step // n, h), out.shape[3])
+            span = item // heads, item % heads, begin, count, steps
+            _fill_gates(log_decays, betas, span, decay, beta)
+            _fill(queries, span, q)
+            _fill(keys, span, k)
+            _fill(values, span, v)
+            for strip in range(len(state)):
+                u, scale = splat(0.0, LANES), 1.0
+                for j in range(count + 1):
+                    at = j * width + strip * LANES
+                    scale, recalled, out = strips.write_once_read_twice(
+                        state, strip, scale * decay[j], j, k, u, k, q
+                    )
+                    error = load(v, at + width, LANES)
+                    if erase:
+                        error = error - splat(decay[j + 1], LANES) * recalled
+                    u = splat(beta[j + 1], LANES) * error
+                    store(o, at, out)
+                    store(e, at + width, error)
+                strips.rescale(state, strip, scale)
+            _drain(o, span, outs)
+            if errors.size:
+                _drain(e, span, errors)
+        strips.join(state, final, item)
 
 
 @jit
-def _backward(
-    first: int,
-    last: int,
-    inputs: Any,
-    erase: bool,
-    d_states: Array,
-    saved: Array,
-    d_out: Array,
-    grads: Any,
-) -> None:
-    d_q, d_k, d_v, d_beta, d_log_decay = grads
-    _, length, heads, values = d_out.shape
-    steps, keys = d_k.shape[1], d_k.shape[3]
-    n, rows = steps // length, min(steps, TILE) + 2
-    height, width = d_states.shape[2], d_states.shape[1] * LANES
-    q, k = _zeros(rows, height), _zeros(rows, height)
-    dq, dk = _zeros(rows, height), _zeros(rows, height)
-    v, e, u, o = _zeros(rows, width), _zeros(rows, width), _zeros(rows, width), _zeros(rows, width)
-    do, du, w = _zeros(rows, width), _zeros(rows, width), _zeros(rows, width)
-    gates = _zeros(rows, 2)
-    state = np.empty(d_states.shape[1:], np.float32)
-    state_t = np.empty((height // LANES, width, LANES), np.float32)
-    grad_t = np.empty((height // LANES, width, LANES), np.float32)
+def _backward(first: int, last: int, erase: bool, *arrays: Array) -> None:
+    queries, keys, values, betas, log_decays, errors, initial_t, d_outs, d_final = arrays[:9]
+    d_final_t, d_queries, d_keys, d_values, d_betas, d_log_decays, d_initial = arrays[9:]
+    _, steps, heads, _ = keys.shape
+    q, k, dq, dk = _tile(keys), _tile(keys), _tile(keys), _tile(keys)
+    v, u, w, do, dv = _tile(values), _tile(values), _tile(values), _tile(values), _tile(values)
+    decay, beta, v_dv = np.empty(len(k)), np.empty(len(k)), np.empty(steps)
+    n, tiles, height, width = steps // queries.shape[1], -(-steps // TILE), k.shape[1], v.shape[1]
+    size = height * values.shape[3]
+    tile_grads = np.empty((tiles, size), np.float32)
     for item in range(first, last):
-        b, h, grad = item // heads, item % heads, d_states[item]
-        for tile in range(saved.shape[1] - 1, -1, -1):
-            begin = tile * TILE
-            count = min(TILE, steps - begin)
-            _fill_tile(inputs, b, h, begin, count, q, k, v, gates)
-            for step in range(begin + n - 1 - begin % n, begin + count, n):
-                _copy(d_out, _at(d_out, b, step // n, h), do, (step - begin + 1) * width, values)
-            _copy(saved[item, tile], 0, state, 0, state.size)
-            _transpose(state, state_t)
-            _transpose(grad, grad_t)
-            _run_tile(state, count, erase, q, k, v, gates, e, u, o)
-            # The gradient of a step's log decay is ⟨G_before, S_before⟩. That changes by
-            # do·o − dv·v per step, and is taken afresh for each tile so that errors do not add up.
-            overlap = _dot(grad, state, 0, state.size)
-            _unrun_tile(grad, count, erase, q, k, gates, do, du, w)
-            _sum_columns(state_t, grad_t, count, q, k, gates, u, do, w, dq, dk)
+        b, h = item // heads, item % heads
+        grad, grad_t = strips.cut(d_final, item), strips.cut(d_final_t, item)
+        for tile in range(tiles - 1, -1, -1):
+            begin, count = tile * TILE, min(TILE, steps - tile * TILE)
+            span = b, h, begin, count, steps
+            _fill_gates(log_decays, betas, span, decay, beta)
+            _fill(queries, span, q)
+            _fill(keys, span, k)
+            _fill(values, span, v)
+            _fill(errors, span, u)
+            _fill(d_outs, span, do)
+            _carry_grad(grad, count, erase, decay, beta, q, k, do, dv, w)
+            for j in range(1, count + 1):  # `dv` holds du and `u` holds e, until β scales them
+                d_betas[b, begin + j - 1, h] = dot(dv, u, j * width, width)
+                _scale_row(dv, j, beta[j])
+                _scale_row(u, j, beta[j])
+                v_dv[begin + j - 1] = dot(v, dv, j * width, width)
+            _carry_grad_t(grad_t, count, decay, q, k, do, u, w, dk)
+            strips.copy(grad_t, 0, tile_grads, tile * size, size)
+            _drain(dv, span, d_values)
+            _drain(dk, span, d_keys)
+        strips.join(grad, d_initial, item)
 
-            for j in range(count, 0, -1):
-                step, beta, row = begin + j - 1, gates[j, 1], j * width
-                overlap += _dot(do, o, row, width) - beta * _dot(du, v, row, width)
-                if gates[j, 0] == 0:  # a reset, across which not even a rounding error passes
-                    overlap = np.float32(0)
-                d_beta[b, step, h] = _dot(du, e, row, width)
-                _copy(dk, j * height, d_k, _at(d_k, b, step, h), keys)
-                for i in range(values):
-                    store(d_v, _at(d_v, b, step, h) + i, beta * read(du, row + i))
+        state_t = strips.cut(initial_t, item)
+        for tile in range(tiles):
+            begin, count = tile * TILE, min(TILE, steps - tile * TILE)
+            span = b, h, begin, count, steps
+            _fill_gates(log_decays, betas, span, decay, beta)
+            _fill(queries, span, q)
+            _fill(keys, span, k)
+            _fill(errors, span, u)
+            _fill(d_outs, span, do)
+            _fill(d_values, span, w)
+            _fill(d_keys, span, dk)
+            for j in range(1, count + 1):
+                _scale_row(u, j, beta[j])
+                _scale_row(w, j, -decay[j] * erase)
+            # The gradient of a step's log decay is ⟨G_before, S_before⟩. It changes by v·dv − q·dq
+            # per step, and is taken afresh for each tile so that rounding errors do not add up.
+            overlap = dot(state_t, tile_grads[tile], 0, size)
+            _carry_state_t(state_t, count, decay, k, do, u, w, dq, dk)
+            for j in range(1, count + 1):
+                step = begin + j - 1
+                if decay[j] == 0:  # a reset, across which not even a rounding error passes
+                    overlap = 0.0
                 if step % n == 0:
-                    d_log_decay[b, step // n, h] = overlap
-                if step % n == n - 1:
-                    _copy(dq, j * height, d_q, _at(d_q, b, step // n, h), keys)
-                    _clear(do, j)
+                    d_log_decays[b, step // n, h] = overlap
+                overlap += v_dv[step] - dot(q, dq, j * height, height)
+            _drain(dq, span, d_queries)
+            _drain(dk, span, d_keys)
 
 
-@jit
-def _fill_tile(
-    inputs: Any, b: int, h: int, begin: int, count: int, q: Array, k: Array, v: Array, gates: Array
-) -> None:
-    """Copy `count` steps of one head into the tile. `gates` holds each step's decay and β."""
-    queries, keys, values, beta, decay = inputs
-    n = keys.shape[1] // queries.shape[1]
-    for j in range(1, count + 1):
-        step = begin + j - 1
-        token = step // n
-        _copy(keys, _at(keys, b, step, h), k, j * k.shape[1], keys.shape[3])
-        _copy(values, _at(values, b, step, h), v, j * v.shape[1], values.shape[3])
-        if step % n == n - 1:
-            _copy(queries, _at(queries, b, token, h), q, j * q.shape[1], keys.shape[3])
-        else:
-            _clear(q, j)
-        gates[j, 0] = decay[b, token, h] if step % n == 0 else np.float32(1)
-        gates[j, 1] = beta[b, step, h]
-    gates[0, 0] = gates[count + 1, 0] = 1
-    _clear(k, count + 1)
-
-
-@jit
-def _run_tile(
-    state: Array,
-    count: int,
-    erase: bool,
-    q: Array,
-    k: Array,
-    v: Array,
-    gates: Array,
-    e: Array,
-    u: Array,
-    o: Array,
-) -> None:
-    """Advance `state` over the tile, and fill `e`, `u` and `o`."""
-    width = v.shape[1]
-    for strip in range(len(state)):
-        write = splat(0, LANES)
-        for j in range(count + 1):
-            recalled, out = _write_then_read(state, strip, j, gates[j, 0], k, write, k, q)
-            at = j * width + strip * LANES
-            store(o, at, out)
-            error = load(v, at + width, LANES)
-            if erase:
-                error = error - splat(gates[j + 1, 0], LANES) * recalled
-            write = splat(gates[j + 1, 1], LANES) * error
-            store(e, at + width, error)
-            store(u, at + width, write)
-
-
-@jit
-def _unrun_tile(
-    grad: Array,
-    count: int,
-    erase: bool,
-    q: Array,
-    k: Array,
-    gates: Array,
-    do: Array,
-    du: Array,
-    w: Array,
-) -> None:
-    """Carry G back over the tile, and fill `du` and `w`."""
-    width = do.shape[1]
-    _clear(w, count + 1)
-    for strip in range(len(grad)):
+@register_jitable
+def _carry_grad(m: Array, count: int, erase: bool, *tiles: Array) -> None:
+    """Carry G back over a tile, and fill du and w."""
+    decay, beta, q, k, do, du, w = tiles
+    for strip in range(len(m)):
+        later, scale = splat(0.0, LANES), 1.0
+        store(w, (count + 1) * w.shape[1] + strip * LANES, later)
         for j in range(count, -1, -1):
-            at = j * width + strip * LANES
-            later, own = load(w, at + width, LANES), load(do, at, LANES)
-            d_write = _unwrite_then_read(grad, strip, j, gates[j + 1, 0], k, later, q, own, k)
+            at = j * w.shape[1] + strip * LANES
+            scale, d_write = strips.write_twice_read_once(
+                m, strip, scale * decay[j + 1], j, k, later, q, load(do, at, LANES), k
+            )
+            later = splat(-decay[j] * beta[j] * erase, LANES) * d_write
             store(du, at, d_write)
-            if erase:
-                store(w, at, splat(-gates[j, 0] * gates[j, 1], LANES) * d_write)
+            store(w, at, later)
+        strips.rescale(m, strip, scale)
 
 
-@jit
-def _sum_columns(
-    state_t: Array,
-    grad_t: Array,
-    count: int,
-    q: Array,
-    k: Array,
-    gates: Array,
-    u: Array,
-    do: Array,
-    w: Array,
-    dq: Array,
-    dk: Array,
-) -> None:
-    """Fill `dq` and `dk`, from Sᵀ at the tile's start and Gᵀ at its end."""
-    height = k.shape[1]
-    for strip in range(len(state_t)):
+@register_jitable
+def _carry_grad_t(m: Array, count: int, *tiles: Array) -> None:
+    """Carry Gᵀ back over a tile, and set dk to G u."""
+    decay, q, k, do, u, w, dk = tiles
+    for strip in range(len(m)):
+        scale = 1.0
+        for j in range(count, -1, -1):
+            at = j * k.shape[1] + strip * LANES
+            later, query = load(k, at + k.shape[1], LANES), load(q, at, LANES)
+            scale, d_key = strips.write_twice_read_once(
+                m, strip, scale * decay[j + 1], j, w, later, do, query, u
+            )
+            store(dk, at, d_key)
+        strips.rescale(m, strip, scale)
+
+
+@register_jitable
+def _carry_state_t(m: Array, count: int, *tiles: Array) -> None:
+    """Carry Sᵀ forward over a tile, fill dq, and add S_before w to dk."""
+    decay, k, do, u, w, dq, dk = tiles
+    for strip in range(len(m)):
+        scale = 1.0
         for j in range(count + 1):
-            at = j * height + strip * LANES
-            key = load(k, at, LANES)
-            d_key, d_query = _write_then_read(state_t, strip, j, gates[j, 0], u, key, w, do)
+            at = j * k.shape[1] + strip * LANES
+            scale, d_key, d_query = strips.write_once_read_twice(
+                m, strip, scale * decay[j], j, u, load(k, at, LANES), w, do
+            )
             store(dq, at, d_query)
-            store(dk, at + height, d_key)
-        for j in range(count, 0, -1):
-            at = j * height + strip * LANES
-            later, own = load(k, at + height, LANES), load(q, at, LANES)
-            d_key = _unwrite_then_read(grad_t, strip, j, gates[j + 1, 0], w, later, do, own, u)
-            store(dk, at, load(dk, at, LANES) + d_key)
+            store(dk, at + k.shape[1], load(dk, at + k.shape[1], LANES) + d_key)
+        strips.rescale(m, strip, scale)
 
 
-@jit
-def _write_then_read(
-    m: Array, strip: int, j: int, decay: float, x: Array, lanes: Any, y: Array, z: Array
-) -> Any:
-    """On one strip, `M ← decay M + x[j] lanesᵀ`; then `Mᵀy[j + 1]` and `Mᵀz[j]`."""
-    rows, scale = m.shape[1], splat(decay, LANES)
-    by_y = by_z = splat(0, LANES)
-    for i in range(rows):
-        at, own = (strip * rows + i) * LANES, j * rows + i
-        row = fma(splat(read(x, own), LANES), lanes, scale * load(m, at, LANES))
-        store(m, at, row)
-        by_y = fma(splat(read(y, own + rows), LANES), row, by_y)
-        by_z = fma(splat(read(z, own), LANES), row, by_z)
-    return by_y, by_z
+@register_jitable
+def _tile(x: Array) -> Array:
+    return np.zeros((min(x.shape[1], TILE) + 2, LANES * -(-x.shape[3] // LANES)), np.float32)
 
 
-@jit
-def _unwrite_then_read(
-    m: Array, strip: int, j: int, decay: float, x: Array, later: Any, y: Array, lanes: Any, z: Array
-) -> Any:
-    """On one strip, `M ← decay M + x[j + 1] laterᵀ + y[j] lanesᵀ`; then `Mᵀz[j]`."""
-    rows, scale = m.shape[1], splat(decay, LANES)
-    by_z = splat(0, LANES)
-    for i in range(rows):
-        at, own = (strip * rows + i) * LANES, j * rows + i
-        row = fma(splat(read(x, own + rows), LANES), later, scale * load(m, at, LANES))
-        row = fma(splat(read(y, own), LANES), lanes, row)
-        store(m, at, row)
-        by_z = fma(splat(read(z, own), LANES), row, by_z)
-    return by_z
+@register_jitable
+def _fill_gates(log_decays: Array, betas: Array, span: Span, decay: Array, beta: Array) -> None:
+    b, h, begin, count, steps = span
+    n = steps // log_decays.shape[1]
+    for j in range(count + 2):
+        step, real = begin + j - 1, 1 <= j <= count
+        decay[j] = math.exp(log_decays[b, step // n, h]) if real and step % n == 0 else 1.0
+        beta[j] = betas[b, step, h] if real else 0.0
 
 
-@jit
-def _transpose(strips: Array, result: Array) -> None:
-    for i in range(strips.shape[1]):
-        for j in range(result.shape[1]):
-            result[i // LANES, j, i % LANES] = strips[j // LANES, i, j % LANES]
+@register_jitable
+def _fill(x: Array, span: Span, tile: Array) -> None:
+    """Copy in a span of `x`. One row per token goes to the token's last step, among zeros."""
+    j, n, at, stride = _rows(x, span)
+    for i in range(0, (span[3] + 2) * tile.shape[1], LANES):
+        store(tile, i, splat(0.0, LANES))
+    for row in range(j, span[3] + 1, n):
+        strips.copy(x, at, tile, row * tile.shape[1], x.shape[3])
+        at += stride
 
 
-@jit
-def _dot(a: Array, b: Array, offset: int, count: int) -> float:
-    lanes = splat(0, LANES)
-    for i in range(offset, offset + count, LANES):
-        lanes = fma(load(a, i, LANES), load(b, i, LANES), lanes)
-    return total(lanes)
+@register_jitable
+def _drain(tile: Array, span: Span, x: Array) -> None:
+    """The inverse of `_fill`."""
+    j, n, at, stride = _rows(x, span)
+    for row in range(j, span[3] + 1, n):
+        strips.copy(tile, row * tile.shape[1], x, at, x.shape[3])
+        at += stride
 
 
-@jit
-def _copy(source: Array, start: int, target: Array, offset: int, count: int) -> None:
-    for i in range(count):
-        store(target, offset + i, read(source, start + i))
+@register_jitable
+def _rows(x: Array, span: Span) -> tuple[int, int, int, int]:
+    """The first row of the tile that `x` fills and the stride there; then both in flat `x`."""
+    b, h, begin, _, steps = span
+    _, length, heads, width = x.shape
+    n = steps // length
+    return n - begin % n, n, ((b * length + begin // n) * heads + h) * width, heads * width
 
 
-@jit
-def _clear(tile: Array, row: int) -> None:
-    for i in range(tile.shape[1]):
-        tile[row, i] = 0
-
-
-@jit
-def _zeros(rows: int, columns: int) -> Array:
-    return np.zeros((rows, columns), np.float32)
-
-
-@jit
-def _at(x: Array, b: int, t: int, h: int) -> int:
-    """The flat offset of `x[b, t, h, 0]`."""
-    return ((b * x.shape[1] + t) * x.shape[2] + h) * x.shape[3]
+@register_jitable
+def _scale_row(tile: Array, j: int, factor: float) -> None:
+    for at in range(j * tile.shape[1], (j + 1) * tile.shape[1], LANES):
+        store(tile, at, splat(factor, LANES) * load(tile, at, LANES))

@@ -3,8 +3,6 @@
 numba's loop vectoriser keeps a vector accumulator in memory, and picks its own order of summation.
 With `Lanes` a kernel says what lives in registers, and LLVM maps that onto any CPU's instructions.
 Arrays are addressed by an unchecked offset into their flat, C-ordered data.
-
-numba's cache does not watch this file: after editing it, delete `__pycache__`.
 """
 
 import operator

@@ -5,23 +5,23 @@ Composing chunks, as a GPU does, would cost K times the lookups.
 """
 
 import numpy as np
-import torch
 from numba import uintp
 from torch import Tensor
 
-from hf_state.kernels.threads import array, jit, spread
+from hf_state.kernels.threads import array, empty, jit, spread
 
 
 def scan(tables: Tensor, start: Tensor) -> Tensor:
-    states = tables.new_empty(tables.shape[:3])
-    arrays = array(tables), array(start.to(tables.dtype)), array(states)
+    entries = array(tables)
+    states = empty(tables.shape[:3], entries.dtype)
+    arrays = entries, array(start.to(tables.dtype)), array(states)
     spread(_scan, start.numel(), 2 * states.numel(), *arrays)
     return states
 
 
 def adjoint(tables: Tensor, grads: Tensor) -> Tensor:
     batch, _, heads, _ = tables.shape
-    result = torch.empty(grads.shape, dtype=torch.float32, device="cpu")
+    result = empty(grads.shape)
     spread(_adjoint, batch * heads, 2 * grads.numel(), array(tables), array(grads), array(result))
     return result
 

@@ -6,10 +6,12 @@ DataLoader worker.
 """
 
 import os
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,11 +21,16 @@ from torch import Tensor
 
 # Waking a thread costs tens of microseconds, so it must be given about this many cycles of work.
 LEAST_CYCLES = 500_000
+# numba notices a change only in a kernel's own file, so what kernels inline goes into their names.
+_INLINED = zlib.crc32(
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "strips.py"))
+)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile on first call, and keep the code beside the source or in the user's cache folder."""
-    options = {"nogil": True, "error_model": "numpy"}
+    function.__qualname__ += f"_{_INLINED:08x}"
+    options: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither place can be written
@@ -33,6 +40,11 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 def array(tensor: Tensor) -> np.ndarray:
     """The tensor as a C-ordered array, so that one compiled version serves every layout."""
     return tensor.detach().contiguous().numpy()
+
+
+def empty(shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
+    """Room for a result. numpy asks for huge pages; torch's page faults add a fifth to the time."""
+    return torch.from_numpy(np.empty(shape, dtype))
 
 
 def spread(kernel: Callable[..., None], items: int, cycles: int, *arguments: Any) -> None:
