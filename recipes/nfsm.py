@@ -9,7 +9,7 @@ from hf_state.automata import Automaton
 from hf_state.recipes.output import check_output_dir, saving, write_card
 from hf_state.tasks import Sampler, build_tokenizer, load_task
 from hf_state.training.exact import MAX_LENGTH, MAX_STEPS, Outcome, RuleName, learn_machine
-from hf_state.training.tabular import heads_in_use, leads
+from hf_state.training.tabular import leads, mixer_of
 
 _TEST_ROWS, _TEST_LENGTH = 16, 1000
 
@@ -30,7 +30,7 @@ def train_nfsm(
     is saved with its counterexample.
 
     Args:
-        task: cups, parity, z16, s4-swaps, s5-swaps, or an automaton file (.json or .att).
+        task: cups, parity, z16, s3, s4-swaps, s5-swaps, or an automaton file (.json or .att).
         output_dir: Where to save the model, its tokenizer and its card.
         seed: Seed of the weights and the data.
         max_steps: Optimiser steps in all, restarts included.
@@ -74,7 +74,7 @@ def _write_card(
         certificate=outcome.certificate,
         summary=summary,
         seed=seed,
-        heads=heads_in_use(outcome.model),
+        heads=mixer_of(outcome.model).sizes,
         right=right,
         example=" ".join(target.symbols[i] for i in test.ids[0, :4]),
     )

@@ -15,7 +15,7 @@ from hf_state.tasks.sampling import Sampler
 TOKENS_PER_STEP = 512
 _FIRST_LENGTH, _USUAL_LENGTH = 2, 32
 _GOOD_ENOUGH, _PATIENCE = 0.9, 60
-_REPLAYED_SHARE, _REPLAYED_KEPT = 0.25, 32
+_REPLAYED = 256
 
 
 class Curriculum(IterableDataset):
@@ -30,8 +30,7 @@ class Curriculum(IterableDataset):
         self.accuracy = 0.0
         self._max_length, self._ceiling = max_length, min(_USUAL_LENGTH, max_length)
         self._sampler, self._random = Sampler(target, seed=seed), np.random.default_rng([seed, 1])
-        self._ids = {symbol: i for i, symbol in enumerate(target.symbols)}
-        self._counterexamples: deque[list[int]] = deque(maxlen=_REPLAYED_KEPT)
+        self._counterexamples: deque[list[int]] = deque(maxlen=_REPLAYED)
         self._steps_at_length = 0
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
@@ -39,14 +38,12 @@ class Curriculum(IterableDataset):
             yield self.draw(TOKENS_PER_STEP)
 
     def draw(self, tokens: int) -> dict[str, Tensor]:
-        """A batch of about this many tokens. Some rows open with a recent counterexample."""
+        """A batch of about this many tokens. Half its rows open with a counterexample."""
         ids = self._sampler.covering(max(1, tokens // self.length), self.length).ids
-        replayed = min(int(len(ids) * _REPLAYED_SHARE), len(self._counterexamples))
-        for row, index in enumerate(
-            self._random.permutation(len(self._counterexamples))[:replayed]
-        ):
+        for row in ids[: min(len(ids) // 2, len(self._counterexamples))]:
+            index = self._random.integers(len(self._counterexamples))
             opening = self._counterexamples[index][: self.length]
-            ids[row, : len(opening)] = opening
+            row[: len(opening)] = opening
         labels = self._sampler.label(ids).labels
         return {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
 
@@ -60,6 +57,8 @@ class Curriculum(IterableDataset):
             # The model has to earn its accuracy again at the new length.
             self.accuracy, self._steps_at_length = self.accuracy / 2, 0
 
-    def replay(self, counterexample: list[str]) -> None:
-        self._counterexamples.append([self._ids[symbol] for symbol in counterexample])
-        self._ceiling = max(self._ceiling, min(self._max_length, len(counterexample)))
+    def replay(self, counterexamples: list[list[int]]) -> None:
+        """Train on these inputs, in place of older ones."""
+        self._counterexamples.extend(counterexamples)
+        longest = max(map(len, counterexamples), default=0)
+        self._ceiling = max(self._ceiling, min(self._max_length, longest))

@@ -3,12 +3,13 @@
 import copy
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -25,18 +26,21 @@ from transformers import (
 
 from hf_state.automata.automaton import Automaton
 from hf_state.automata.certification import Certificate, certify
+from hf_state.automata.search import Search
+from hf_state.automata.stepper import CannotSay, Stepper
 from hf_state.mixers.nfsm import MAX_STATES
 from hf_state.training.curriculum import Curriculum
 from hf_state.training.likelihood import Likelihood
 from hf_state.training.rule import Rule, StraightThrough
-from hf_state.training.tabular import harden, leads, prune
+from hf_state.training.tabular import harden, leads, mixer_of, prune
 
 RuleName = Literal["auto", "straight-through", "likelihood"]
 
 MAX_STEPS, MAX_LENGTH, MAX_SYMBOLS = 20_000, 64, 512
 # The least lead of any decision at which training stops. bfloat16 moves a logit by about 0.1.
 MARGIN = 1.0
-_CHECK_EVERY, _PROBE_TOKENS = 50, 2048
+_CHECK_EVERY, _PROBE_TOKENS, _COUNTEREXAMPLES = 50, 2048, 128
+_STRAIGHT_THROUGH_STEPS, _LIKELIHOOD_STEPS = 300, 6000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,12 +122,15 @@ def _check_options(target: Automaton, rule: str, seed: int, steps: int, length: 
 def _plans(target: Automaton, rule: RuleName) -> Iterator[tuple[Callable[[], Rule], int]]:
     """Each attempt's rule and its steps. The rules take turns, with larger models and more time."""
     labels = len(target.labels)
-    for turn in count():
+    for turn in count(1):
         if rule != Likelihood.name:
-            yield partial(StraightThrough, target, min(12 * (turn + 1), 36)), 400 * (turn + 1)
+            yield (
+                partial(StraightThrough, target, 12 * min(turn, 3)),
+                _STRAIGHT_THROUGH_STEPS * turn,
+            )
         if rule != StraightThrough.name and labels <= MAX_STATES:
-            states = min(max(64, 2 * labels) + 32 * turn, MAX_STATES)
-            yield partial(Likelihood, target, states), 6000 * (turn + 1)
+            states = min(max(64, 2 * labels) + 32 * (turn - 1), MAX_STATES)
+            yield partial(Likelihood, target, states), _LIKELIHOOD_STEPS * turn
 
 
 @contextmanager
@@ -141,6 +148,8 @@ class _Watcher(TrainerCallback):
 
     def __init__(self, target: Automaton, bar: tqdm) -> None:
         self._target, self._bar = target, bar
+        # Heads that only remember recent symbols multiply the configurations almost without end.
+        self._bound = 2000 + 20 * len(target.states)
         self.best: Outcome | None = None
         self.steps = self.attempts = 0
 
@@ -161,7 +170,7 @@ class _Watcher(TrainerCallback):
             self.best = max(outcome, self.best or outcome, key=_merit)
             control.should_training_stop |= outcome.finished
             if outcome.certificate.counterexample:
-                self.curriculum.replay(outcome.certificate.counterexample)
+                self.curriculum.replay(_counterexamples(outcome.model, self._target, self._bound))
         self.rule.after_step(state.global_step)
 
     def _examine(self) -> Outcome:
@@ -170,16 +179,29 @@ class _Watcher(TrainerCallback):
         harden(model, 2 * MARGIN)
         lead = leads(model, **probe)
         if lead.min() >= MARGIN:
-            prune(model, **probe, lead=MARGIN)
-        # Heads that only remember recent symbols multiply the configurations without end.
-        bound = 2000 + 20 * len(self._target.states)
+            model = prune(model, **probe, lead=MARGIN)
         return Outcome(
             model=model,
-            certificate=certify(model, self._target, max_configurations=bound),
+            certificate=certify(model, self._target, max_configurations=self._bound),
             rule=self.rule.name,
             length=self.curriculum.length,
             accuracy=float((lead > 0).float().mean()),
         )
+
+
+@torch.no_grad()
+def _counterexamples(model: PreTrainedModel, target: Automaton, bound: int) -> list[list[int]]:
+    """A sample of the shortest inputs whose last label is wrong. One alone teaches too little."""
+    stepper = Stepper(model, [mixer_of(model)], np.arange(len(target.symbols)))
+    search, wrong = Search(stepper, target.table, target.start, bound), []
+    with suppress(CannotSay):
+        for arcs in search.expand(progress=False):
+            errors = np.argwhere(arcs.labels != target.outputs[arcs.companions]).tolist()
+            wrong += [(arcs.first + row, symbol) for row, symbol in errors]
+            if len(wrong) >= 4 * _COUNTEREXAMPLES:
+                break
+    chosen = [wrong[i] for i in torch.randperm(len(wrong))[:_COUNTEREXAMPLES].tolist()]
+    return [[*search.path(pair), symbol] for pair, symbol in chosen]
 
 
 def _merit(outcome: Outcome) -> tuple[bool, float, float]:

@@ -16,6 +16,8 @@ from hf_state.training.rule import Rule
 from hf_state.training.tabular import build_classifier, learned_logits, mixer_of
 
 _SPLIT_EVERY = 100
+# Of an even share of the visits. More would recycle states that only rare inputs need.
+_IDLE_SHARE = 0.03
 _LEAST_PROBABILITY = 1e-12
 
 
@@ -78,12 +80,12 @@ class Likelihood(Rule):
         torch.nn.init.normal_(mixer_of(model).out_proj.weight, std=0.25)
         super().__init__(model, table_rate=0.1, table_decay=0.01, value_rate=0.03)
         self._size = num_states
-        self._uses = torch.zeros_like(self._logits())
+        self._uses = torch.zeros_like(self.logits())
 
     def loss(self, input_ids: Tensor, labels: Tensor) -> tuple[Tensor, float]:
         mixer, model = mixer_of(self.model), self.model
         says = model.score(model.model.norm(mixer.out_proj(mixer.values[0]))).log_softmax(dim=-1)
-        arcs, fits = self._logits().log_softmax(dim=-1), F.embedding(labels, says.T)
+        arcs, fits = self.logits().log_softmax(dim=-1), F.embedding(labels, says.T)
         posterior = forward_backward(_probability(arcs), _probability(fits), input_ids)
         self._uses.lerp_(posterior.arcs / labels.numel(), 0.1)
         # By Fisher's identity this has the gradient of the negative log-likelihood.
@@ -97,8 +99,8 @@ class Likelihood(Rule):
         visits = self._uses.sum(dim=(0, 1))
         visits[0] = torch.inf  # The start is needed even if no arc returns to it.
         rarest = visits.argsort()[: self._size // 4]
-        idle = rarest[visits[rarest] < 0.1 / self._size]
-        doubts = -(self._uses * self._logits().log_softmax(dim=-1)).sum(dim=(1, 2)) + 1e-12
+        idle = rarest[visits[rarest] < _IDLE_SHARE / self._size]
+        doubts = -(self._uses * self.logits().log_softmax(dim=-1)).sum(dim=(1, 2)) + 1e-12
         doubts[idle] = 0
         for twin in idle.tolist():
             self.split(int(torch.multinomial(doubts, 1)), twin)
@@ -106,7 +108,7 @@ class Likelihood(Rule):
     @torch.no_grad()
     def split(self, state: int, twin: int) -> None:
         """Make `twin` behave as `state` does, and give it a random share of each arc into it."""
-        mixer, logits = mixer_of(self.model), self._logits()
+        mixer, logits = mixer_of(self.model), self.logits()
         logits[twin] = logits[state]
         into = logits[..., state].clone()
         share = torch.randn_like(into)
@@ -125,7 +127,7 @@ class Likelihood(Rule):
             values = self.optimizer.state[mixer.values][name]
             values[0, twin] = values[0, state]
 
-    def _logits(self) -> Tensor:
+    def logits(self) -> Tensor:
         """θ as `[from, symbol, to]`."""
         logits = learned_logits(self.model) + mixer_of(self.model).bias[:, None]
         return logits.view(self._size, self._size, -1).transpose(1, 2).contiguous()

@@ -4,6 +4,7 @@ Its embeddings are frozen, and normalise to one-hot vectors. Column a of the mix
 is then symbol a's table, so that a step on one symbol disturbs no other, and a table can be edited.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -75,26 +76,47 @@ def leads(model: PreTrainedModel, input_ids: Tensor, labels: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def prune(model: PreTrainedModel, input_ids: Tensor, labels: Tensor, lead: float) -> None:
-    """Silence every head without which these labels still `lead`, the faintest first.
+def prune(
+    model: PreTrainedModel, input_ids: Tensor, labels: Tensor, lead: float
+) -> PreTrainedModel:
+    """A copy without the heads that these labels can `lead` without, tried from the faintest.
 
-    A silent head has its mean value vector in every state. It can no longer cause a rare error, and
-    the certifier need not follow it.
+    A head that is gone can cause no rare error, and the certifier need not follow it.
     """
-    mixer, seen = mixer_of(model), []
+    model, seen = copy.deepcopy(model), []
+    mixer = mixer_of(model)
     with mixer.out_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         model(input_ids=input_ids)
     values = torch.cat(seen, dim=1).view(-1, len(mixer.sizes), mixer.spec.head_dim)
-    means = values.mean(dim=0)
-    for head in values.var(dim=0, correction=0).sum(dim=-1).argsort().tolist():
-        kept = mixer.values[head].clone()
+    means, kept = values.mean(dim=0), list(range(len(mixer.sizes)))
+    for head in values.var(dim=0, correction=0).sum(dim=-1).argsort().tolist()[:-1]:
+        vectors = mixer.values[head].clone()
         mixer.values[head] = means[head]
-        if leads(model, input_ids, labels).min() < lead:
-            mixer.values[head] = kept
+        if leads(model, input_ids, labels).min() >= lead:
+            kept.remove(head)
+        else:
+            mixer.values[head] = vectors
+    return model if len(kept) == len(mixer.sizes) else _keep_heads(model, kept)
 
 
-def heads_in_use(model: PreTrainedModel) -> list[int]:
-    """The sizes of the heads that `prune` has not silenced."""
-    mixer = mixer_of(model)
-    heads = zip(mixer.sizes, mixer.values, strict=True)
-    return [size for size, values in heads if (values[:size] != values[0]).any()]
+def _keep_heads(model: PreTrainedModel, kept: list[int]) -> PreTrainedModel:
+    """The same function with only these heads, given that the others' values are constant."""
+    old, config = mixer_of(model), copy.deepcopy(model.config)
+    config.num_heads, config.head_dim = len(kept), old.spec.head_dim + 1
+    for name in ("num_states", "identity_bias"):
+        setattr(config, name, tuple(old.spec.per_head(name)[head] for head in kept))
+    small = AutoModelForTokenClassification.from_config(config).eval()
+    shared = {name: p for name, p in model.state_dict().items() if ".mixer." not in name}
+    small.load_state_dict(shared, strict=False)
+
+    new, areas = mixer_of(small), [size * size for size in old.sizes]
+    for mine, theirs in ((new.transition.weight, old.transition.weight), (new.bias, old.bias)):
+        mine.copy_(torch.cat([theirs.split(areas)[head] for head in kept]))
+    # `out_proj` has no bias, so what the other heads add comes through one more channel, of ones.
+    weights = old.out_proj.weight.unflatten(1, (len(old.sizes), -1))
+    gone = [head for head in range(len(old.sizes)) if head not in kept]
+    constant = (weights[:, gone] * old.values[gone, 0]).sum(dim=(1, 2)) / len(kept)
+    channel = constant[:, None, None].expand(-1, len(kept), 1)
+    new.out_proj.weight.copy_(torch.cat([weights[:, kept], channel], dim=-1).flatten(1))
+    new.values.copy_(F.pad(old.values[kept, : max(new.sizes)], (0, 1), value=1.0))
+    return small
