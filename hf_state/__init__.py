@@ -21,6 +21,15 @@ from hf_state.models.configs import (
     NFSMConfig,
     StateConfig,
 )
+from hf_state.models.from_fla import from_fla
+from hf_state.retrofit.adapters import lora_config
+from hf_state.retrofit.attach import retrofit
+from hf_state.retrofit.config import RetrofitConfig
+from hf_state.retrofit.feedback import Feedback
+from hf_state.retrofit.loop import Loop
+from hf_state.retrofit.memory import Memory
+from hf_state.retrofit.mix import Mix
+from hf_state.retrofit.recirculate import Recirculate
 
 __all__ = [
     "NFSM",
@@ -30,12 +39,21 @@ __all__ = [
     "BlockRecurrentConfig",
     "DeltaProduct",
     "DeltaProductConfig",
+    "Feedback",
     "FeedbackConfig",
+    "Loop",
+    "Memory",
+    "Mix",
     "Mixer",
     "NFSMConfig",
+    "Recirculate",
+    "RetrofitConfig",
     "StateConfig",
     "StepMixer",
     "certify",
     "extract",
+    "from_fla",
+    "lora_config",
     "register_mixer",
+    "retrofit",
 ]

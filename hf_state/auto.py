@@ -17,6 +17,9 @@ from transformers import (
 from hf_state.models import configs, heads
 from hf_state.models.pretrained import SHIM, SavedConfig
 from hf_state.models.stack import StackModel
+from hf_state.retrofit import heads as retrofit_heads
+from hf_state.retrofit.config import RetrofitConfig
+from hf_state.retrofit.model import RetrofitModel
 
 __all__: list[str] = []
 
@@ -55,3 +58,12 @@ for _config in (
     configs.FeedbackConfig,
 ):
     _register(_config, _native_models(_config))
+_register(
+    RetrofitConfig,
+    {
+        AutoModel: RetrofitModel,
+        AutoModelForCausalLM: retrofit_heads.RetrofitForCausalLM,
+        AutoModelForSequenceClassification: retrofit_heads.RetrofitForSequenceClassification,
+        AutoModelForTokenClassification: retrofit_heads.RetrofitForTokenClassification,
+    },
+)

@@ -313,7 +313,7 @@ class Contract:
             model(ids, cache=static)
         with pytest.raises(ValueError, match="static"):
             generate(model, ids, cache_implementation="static")
-        with pytest.raises(ValueError, match="rolled back"):
+        with pytest.raises(ValueError, match="crop"):
             generate(model, torch.cat([ids, ids], dim=1), prompt_lookup_num_tokens=2)
         with pytest.raises(ValueError, match="output_attentions"):
             model(ids, output_attentions=True)

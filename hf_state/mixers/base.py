@@ -43,6 +43,12 @@ class Mixer(nn.Module, ABC):
         `cross(x, x)` equals the output of `forward(x)`.
         """
 
+    def advance(
+        self, x: Tensor, state: State | None = None, *, mask: Tensor | None = None
+    ) -> State:
+        """The state that `forward` returns. A mixer may override this to skip its outputs."""
+        return self(x, state, mask=mask)[1]
+
 
 @dataclass(frozen=True, kw_only=True)
 class MixerSpec(Spec):

@@ -1,5 +1,6 @@
 """Recurrent state inside transformers' own `DynamicCache`."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -81,12 +82,25 @@ def checked_cache(cache: Cache | None, config: PreTrainedConfig, batch_size: int
     return cache
 
 
-def named_slot(cache: Cache, name: str, new: CacheLayerMixin | None = None) -> Any:
+def named_slot(cache: Cache, name: str, new: Callable[[], Any] = StateSlot) -> Any:
     """A slot that belongs to no layer. It follows those that do, so that beam search reorders it."""
     for slot in reversed(cache.layers):
         if getattr(slot, "name", None) == name:
             return slot
-    slot = new or StateSlot()
+    slot = new()
     slot.name = name
     cache.layers.append(slot)
     return slot
+
+
+def snapshot(cache: Cache) -> Callable[[], None]:
+    """A function that puts the cache back as it is now. No tensor is copied."""
+    slots = [(slot, dict(vars(slot))) for slot in cache.layers]
+
+    def rewind() -> None:
+        del cache.layers[len(slots) :]
+        for slot, contents in slots:
+            vars(slot).clear()
+            vars(slot).update(contents)
+
+    return rewind

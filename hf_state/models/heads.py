@@ -15,9 +15,9 @@ from transformers.utils import can_return_tuple
 
 from hf_state.mixers.base import take_columns
 from hf_state.models.configs import StackConfig
-from hf_state.models.inputs import find_resets, inner_resets
+from hf_state.models.inputs import accepts_past_key_values, find_resets, inner_resets
 from hf_state.models.pretrained import DynamicCacheOnly
-from hf_state.models.stack import StackPreTrainedModel, accepts_past_key_values
+from hf_state.models.stack import StackPreTrainedModel
 
 
 class StackForCausalLM(StackPreTrainedModel, DynamicCacheOnly, GenerationMixin):
@@ -87,7 +87,7 @@ class StackForSequenceClassification(GenericForSequenceClassification, StackPreT
             and self.config.pad_token_id is not None
         ):
             attention_mask = input_ids != self.config.pad_token_id
-        outputs = self.model(
+        outputs = self.base_model(
             input_ids,
             attention_mask,
             position_ids,

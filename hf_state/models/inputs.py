@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
+from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.output_capturing import selected_hidden_states
+
+accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 # Read by `find_resets` or by the loss, or implied by what those read.
 _UNDERSTOOD = {

@@ -8,7 +8,6 @@ from torch.nn import functional as F
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
-from transformers.utils.deprecation import deprecate_kwarg
 
 from hf_state.mixers.attention import AttentionMixer
 from hf_state.mixers.base import MixerSpec, State, columns
@@ -16,6 +15,7 @@ from hf_state.mixers.feedback import FeedbackLine
 from hf_state.models.cache import StateSlot, checked_cache, named_slot
 from hf_state.models.configs import StackConfig
 from hf_state.models.inputs import (
+    accepts_past_key_values,
     check_inputs,
     chosen_depths,
     find_resets,
@@ -23,8 +23,6 @@ from hf_state.models.inputs import (
     real_tokens,
 )
 from hf_state.models.pretrained import Checkpointed, SavedModel
-
-accepts_past_key_values = deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
 
 
 class SwiGLU(nn.Module):

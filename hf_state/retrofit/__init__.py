@@ -1,0 +1,1 @@
+"""Grafts, and the composite model that runs a pretrained decoder with them."""

@@ -1,0 +1,52 @@
+"""A stock peft config that suits any of our models."""
+
+import re
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from hf_state.retrofit.model import RetrofitModel
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraConfig":
+    """LoRA on every linear map inside the backbone's layers; grafts train whole, and are saved.
+
+    Args:
+        model: A retrofit, or any other causal LM.
+        r: The rank. `lora_alpha` defaults to twice this.
+        **options: Any other argument of `peft.LoraConfig`.
+    """
+    from peft import LoraConfig
+
+    grafted = isinstance(model, RetrofitModel)
+    if grafted and not model.name_or_path:
+        warnings.warn(
+            "This retrofit has not been saved, so an adapter for it will have no base to load onto. "
+            "Call `save_pretrained` first; `grafts_only=True` is enough.",
+            stacklevel=2,
+        )
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and re.search(r"\.\d+\.", name)
+        and not name.startswith("grafts.")
+    }
+    # One pattern for all layers keeps adapter_config.json short.
+    patterns = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in linear}
+    defaults = {
+        "lora_alpha": 2 * r,
+        "target_modules": "|".join(sorted(patterns)),
+        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in linear.values()),
+        "task_type": "CAUSAL_LM" if model.can_generate() else None,
+    }
+    saved = [*(["grafts"] if grafted else []), *(options.pop("modules_to_save", None) or [])]
+    if hasattr(model, "score"):
+        saved.append("score")
+    return LoraConfig(r=r, modules_to_save=saved or None, **{**defaults, **options})

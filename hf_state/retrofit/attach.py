@@ -1,0 +1,92 @@
+"""`retrofit`: wrap a causal LM and its grafts, after checking that it can be driven."""
+
+import copy
+from pathlib import Path
+
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from hf_state.models.pretrained import Checkpointed
+from hf_state.retrofit.backbone import Layout, attention_name, unsupported
+from hf_state.retrofit.config import RetrofitConfig
+from hf_state.retrofit.driver import Driver, joined
+from hf_state.retrofit.graft import GraftSpec
+from hf_state.retrofit.heads import RetrofitForCausalLM
+from hf_state.retrofit.loop import Loop
+from hf_state.retrofit.mix import Mix
+
+
+def retrofit(
+    base: PreTrainedModel, *grafts: GraftSpec, window: int | None = None
+) -> RetrofitForCausalLM:
+    """A causal LM that runs `base` with `grafts`. It shares the base's weights, as peft does.
+
+    Args:
+        base: Any decoder-only causal LM. If it is a retrofit, its grafts and window are kept.
+        *grafts: Any of `Mix`, `Loop`, `Feedback`, `Recirculate` and `Memory`.
+        window: The backbone sees at most this many tokens, at positions below it, and only the
+            grafts' state reaches further. Memory is then constant at any length.
+    """
+    if not isinstance(base, PreTrainedModel) or hasattr(base, "peft_config"):
+        raise ValueError(
+            f"retrofit takes a transformers causal LM without adapters, not {type(base).__name__}. "
+            "Merge an adapter first, or add it afterwards."
+        )
+    earlier = base if isinstance(base, RetrofitForCausalLM) else None
+    backbone = base if earlier is None else earlier.backbone
+    layout = Layout.of(backbone)
+    name = backbone.name_or_path if earlier is None else earlier.config.base_name_or_path
+    config = RetrofitConfig(
+        text_config=backbone.config,
+        grafts=[*(earlier.config.grafts if earlier else ()), *grafts],
+        window=earlier.config.window if earlier and window is None else window,
+        base_name_or_path=str(Path(name).resolve())
+        if name and Path(name).is_dir()
+        else name or None,
+        dtype=backbone.dtype,
+    )
+    model = RetrofitForCausalLM(config, backbone)
+    for spec in config.grafts:
+        if isinstance(spec, Mix) and spec.replace_attention:
+            for index in spec.layers:
+                attention_name(layout.layers(backbone)[index])
+    if backbone.device.type != "meta":
+        _probe(backbone, layout)
+
+    model.grafts.to(backbone.device, backbone.dtype)
+    for graft in earlier.grafts() if earlier else ():
+        model.grafts.add_module(graft.name, graft)
+    model.generation_config = copy.deepcopy(base.generation_config)
+    if base.is_activation_checkpointing:
+        backbone.activation_checkpointing_disable()
+        model.activation_checkpointing_enable()
+    return model.train(base.training)
+
+
+@torch.no_grad()
+def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
+    """Refuse a model unless, driven in two pieces and looped, it gives its own logits."""
+    config = backbone.config
+    depth, embed = config.num_hidden_layers, backbone.get_input_embeddings()
+    ids = (torch.arange(6, device=backbone.device)[None] * 7 + 5) % config.vocab_size
+    loop = Loop(layers=tuple(range(depth))).build(config).to(backbone.device, backbone.dtype)
+    loop.name = "probe"
+    driver = Driver(backbone, layout, [loop], {loop.name: 2}, set(), [Checkpointed()] * depth)
+    cache, modes = DynamicCache(config=config), {m: m.training for m in backbone.modules()}
+    backbone.eval()
+    try:
+        expected = backbone(input_ids=ids, return_dict=True).logits.float()
+        states = joined([driver(embed(piece), cache) for piece in ids.split(4, dim=1)])
+        logits = driver.logits(states[depth]).float()
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
+        raise unsupported(backbone, f"a trial run failed with {error!r}") from error
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if sum(slot.get_seq_length() == ids.shape[1] for slot in cache.layers) != 2 * depth:
+        raise unsupported(
+            backbone, "its layers do not each keep their past in the cache, as a decoder's do"
+        )
+    tolerance = 1e-3 if backbone.dtype == torch.float32 else 0.2
+    if not (logits - expected).abs().max() <= tolerance * expected.abs().max():
+        raise unsupported(backbone, "its logits change when it runs from embeddings and in pieces")

@@ -1,0 +1,76 @@
+"""The config of a retrofit."""
+
+from typing import Any, ClassVar
+
+from huggingface_hub.dataclasses import strict
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from hf_state.models.pretrained import SavedConfig
+from hf_state.retrofit.graft import GraftSpec
+from hf_state.retrofit.memory import Memory
+
+
+def _of_backbone(name: str) -> property:
+    """Trainer, peft and pipelines look for some of the backbone's fields at the top level."""
+    return property(
+        lambda self: getattr(self.text_config, name, None),
+        lambda self, value: setattr(self.text_config, name, value),
+    )
+
+
+@strict
+class RetrofitConfig(SavedConfig):
+    """A causal LM and its grafts.
+
+    Args:
+        text_config: The backbone's config.
+        grafts: Such as `[Mix(...), Loop(...)]`, or their dicts.
+        window: The most tokens that the backbone sees at once.
+        base_name_or_path: Where the backbone came from.
+        base_revision: In a grafts-only save, the commit of the base on the Hub.
+        base_fingerprint: In a grafts-only save, the hash of the base's weights.
+    """
+
+    model_type = "hf_state_retrofit"
+    sub_configs_defaults: ClassVar = {"text_config": SubConfigSpec(AutoConfig, model_type="gpt2")}
+
+    text_config: dict | PreTrainedConfig | None = None
+    grafts: list | tuple = ()
+    window: int | None = None
+    base_name_or_path: str | None = None
+    base_revision: str | None = None
+    base_fingerprint: str | None = None
+
+    vocab_size = _of_backbone("vocab_size")
+    hidden_size = _of_backbone("hidden_size")
+    pad_token_id = _of_backbone("pad_token_id")
+    bos_token_id = _of_backbone("bos_token_id")
+    eos_token_id = _of_backbone("eos_token_id")
+    use_cache = _of_backbone("use_cache")
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.grafts = [GraftSpec.parse(graft) for graft in self.grafts]
+        # The stock method would reset these in a backbone that is already in use.
+        for name in ("attn_implementation", "experts_implementation"):
+            kwargs.setdefault(name, getattr(self.text_config, f"_{name}", None))
+        super().__post_init__(**kwargs)
+        self._check_window()
+
+    @property
+    def windowed(self) -> bool:
+        return self.window is not None or any(isinstance(graft, Memory) for graft in self.grafts)
+
+    def _check_window(self) -> None:
+        limit = getattr(self.text_config, "max_position_embeddings", None)
+        if self.window is not None and not 2 <= self.window <= (limit or self.window):
+            most = f" and at most {limit}, the backbone's position limit" if limit else ""
+            raise ValueError(f"window must be at least 2{most}, not {self.window}.")
+        spans = [graft.span for graft in self.grafts if isinstance(graft, Memory)]
+        if len(spans) > 1:
+            raise ValueError("A model takes only one Memory.")
+        if spans and spans[0] > (self.window or limit or spans[0]):
+            raise ValueError(
+                f"A Memory's segment takes {spans[0]} positions with its memory tokens, and the "
+                f"backbone may see only {self.window or limit}; shorten segment_length."
+            )

@@ -1,0 +1,133 @@
+"""What every graft is, and what it may see and keep while the decoder runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedConfig
+
+from hf_state.mixers.base import State
+from hf_state.models.cache import StateSlot
+from hf_state.specs import Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraftSpec(Spec):
+    """A graft's options."""
+
+    registry: ClassVar[dict[str, Any]] = {}
+
+    def build(self, backbone: PreTrainedConfig) -> "Graft":
+        raise NotImplementedError
+
+    def require_layers(self, backbone: PreTrainedConfig, *layers: int) -> None:
+        depth = backbone.num_hidden_layers
+        if outside := [layer for layer in layers if not 0 <= layer < depth]:
+            raise ValueError(
+                f"{type(self).__name__}: layer {outside[0]} is out of range; "
+                f"the model's layers are 0 to {depth - 1}."
+            )
+
+    def require_deeper(self, source: int, target: int) -> None:
+        if source <= target:
+            raise ValueError(
+                f"{type(self).__name__}: source ({source}) must be deeper than target ({target})."
+            )
+
+
+@dataclass(frozen=True)
+class Run:
+    """One call of the decoder, as the grafts see it.
+
+    Attributes:
+        cache: The backbone's keys and values, then those of extra passes and the grafts' `slot`.
+        slot: Holds the state of every graft.
+        embeddings: The bare input embeddings, `[B, T, D]`.
+        mask: False at padding and at memory tokens. None if there are none.
+        passes: How often each `Loop` runs, by its name.
+        scope: Names the extra pass that is running, which has slots and states of its own.
+        attention: Edits what the attention of the coming layer outputs.
+        notes: What a graft keeps from one layer to another within this call.
+    """
+
+    cache: Cache
+    slot: StateSlot
+    embeddings: Tensor
+    mask: Tensor | None
+    passes: dict[str, int]
+    checkpoint: Callable[..., Any]
+    scope: str = ""
+    attention: Callable[[Tensor], Tensor] | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def load(self, name: str) -> State:
+        prefix = f"{self.scope}{name}/"
+        items = self.slot.state.items()
+        return {key.removeprefix(prefix): part for key, part in items if key.startswith(prefix)}
+
+    def store(self, name: str, state: State) -> None:
+        named = {f"{self.scope}{name}/{key}": part for key, part in state.items()}
+        self.slot.state = {**self.slot.state, **named}
+
+    def masked(self, write: Tensor) -> Tensor:
+        return write if self.mask is None else write * self.mask[..., None]
+
+
+Inner = Callable[[int, Tensor, Run], Tensor]
+"""Runs layer `index` on a hidden state, with the grafts that lie inside the caller."""
+
+
+class Graft(nn.Module):
+    """Something added to a decoder. It wraps each layer, and may run `inner` layers again.
+
+    Grafts of a higher `level` lie outside those of a lower one: a `Loop` repeats a `Mix` within its
+    span, and `Recirculate` replays both.
+    """
+
+    level: ClassVar[int] = 0
+    name: str  # its place among the model's grafts
+
+    def max_tokens(self, run: Run) -> int | None:
+        """How many of the positions in `run` may go through the decoder at once."""
+        return None
+
+    def around(self, index: int, hidden: Tensor, run: Run, inner: Inner) -> Tensor:
+        return inner(index, hidden, run)
+
+
+class Grafts(nn.Module):
+    """A model's grafts, in one module so that an adapter can keep its own copy of them all."""
+
+    def append(self, graft: Graft) -> None:
+        graft.name = str(len(self._modules))
+        self.add_module(graft.name, graft)
+
+    def forward(self) -> list[Any]:
+        """The grafts in use. peft sends this call to the active adapter's copy."""
+        return list(self.children())
+
+
+class Gate(nn.Module):
+    """A factor per channel that starts at zero, so that a retrofit starts equal to its base."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(size))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.gate)
+
+    def forward(self, write: Tensor) -> Tensor:
+        return self.gate * write
+
+
+def rms(hidden: Tensor) -> Tensor:
+    """The size of each position's state, `[B, T, 1]`.
+
+    Writes are scaled by it: residual streams differ a hundredfold between models and depths, and
+    one learning rate should suit them all.
+    """
+    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    return (norm * hidden.shape[-1] ** -0.5).to(hidden.dtype)

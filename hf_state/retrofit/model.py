@@ -1,0 +1,226 @@
+"""The composite model: a whole causal LM under `backbone`, and what is new under `grafts`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
+from transformers.initialization import no_init_weights
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from hf_state.mixers.base import columns
+from hf_state.mixers.history import count_tokens
+from hf_state.models.cache import checked_cache, named_slot
+from hf_state.models.inputs import (
+    accepts_past_key_values,
+    check_inputs,
+    chosen_depths,
+    find_resets,
+    real_tokens,
+)
+from hf_state.models.pretrained import Checkpointed
+from hf_state.retrofit.backbone import Layout, check_attention_backend
+from hf_state.retrofit.config import RetrofitConfig
+from hf_state.retrofit.driver import Depths, Driver, joined
+from hf_state.retrofit.graft import Grafts, GraftSpec
+from hf_state.retrofit.loop import LoopGraft
+from hf_state.retrofit.packing import Unpacking
+from hf_state.retrofit.saving import GraftsOnlySaving
+from hf_state.retrofit.windows import Windows
+
+# A windowed model embeds a long input this many tokens at a time, or eight windows if that is more.
+TOKENS_AT_ONCE = 2048
+
+
+class Decoded(NamedTuple):
+    outputs: BaseModelOutputWithPast  # from column `start` on
+    start: int
+    driver: Driver
+
+
+class RetrofitModel(GraftsOnlySaving):
+    config: RetrofitConfig
+    base_model_prefix = "trunk"
+
+    def __init__(self, config: RetrofitConfig, backbone: PreTrainedModel | None = None) -> None:
+        """`backbone` is a model to wrap as it is; without one, `config.text_config` is built."""
+        super().__init__(config)
+        self.backbone = backbone or AutoModelForCausalLM.from_config(config.text_config)
+        self.layout = Layout.of(self.backbone)
+        self.grafts = Grafts()
+        for spec in config.grafts:
+            self.grafts.append(GraftSpec.parse(spec).build(self.backbone.config))
+        self.checkpoints = nn.ModuleList(Checkpointed() for _ in self.layout.layers(self.backbone))
+        self._add_head()
+        if backbone is None:
+            self.post_init()
+        else:
+            with no_init_weights():
+                self.post_init()
+
+    def _add_head(self) -> None:
+        """For subclasses."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """Grafts keep torch's own initial values, which follow their widths."""
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+
+    def _checkpointed(self) -> list[Any]:
+        return list(self.checkpoints)
+
+    @property
+    def trunk(self) -> nn.Module:
+        """The model without its head, which is what `base_model` gives, and TRL calls."""
+        return self if type(self) is RetrofitModel else _Trunk(self)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_input_embeddings(value)
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        return self.backbone.resize_token_embeddings(*args, **kwargs)
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        return self._decode(*inputs, **kwargs).outputs
+
+    def _decode(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+        inputs_embeds: Tensor | None,
+        use_cache: bool | None,
+        output_hidden_states: bool | list[int] | None = None,
+        num_passes: int | None = None,
+        wanted_from: int = 0,
+        **kwargs: Any,
+    ) -> Decoded:
+        """A windowed model may leave out the outputs before column `wanted_from`."""
+        tokens = check_inputs(input_ids, inputs_embeds, kwargs)
+        self._check_backbone()
+        given = cache is not None
+        cache = checked_cache(cache, self.config, len(tokens))
+        mask = real_tokens(attention_mask, tokens, cache.get_seq_length())
+        grafts, depths = self.grafts(), chosen_depths(output_hidden_states, self.config)
+        driver = Driver(self.backbone, self.layout, grafts, {}, depths, list(self.checkpoints))
+        windows = Windows.on(cache, driver, self.config.window) if self.config.windowed else None
+
+        progress = named_slot(cache, "progress")
+        seen = progress.state.get("count", tokens.new_zeros(len(tokens), dtype=torch.long))
+        counts = count_tokens(seen, tokens.shape[1], mask, None)
+        reset = find_resets(tokens, mask, position_ids, kwargs)
+        packed = reset is not None and bool((reset & (counts > 1)).any())
+        if packed and given:
+            raise ValueError("A retrofit cannot take packed rows together with a cache.")
+        driver.passes = progress.passes = self._passes(grafts, num_passes, progress)
+
+        unpacking, start = None, 0
+        if packed:
+            assert reset is not None
+            unpacking = Unpacking(reset, mask)
+            tokens, mask = unpacking.unpack(tokens), unpacking.unpack(unpacking.real)
+            attention_mask = mask.long()
+            position_ids = (
+                None if position_ids is None else unpacking.unpack(position_ids.expand_as(reset))
+            )
+        if windows is None:
+            states = self._run_whole(driver, tokens, cache, attention_mask, position_ids, mask)
+        else:
+            start = 0 if packed or depths else wanted_from
+            states = self._run_windows(windows, tokens, mask, start)
+        if unpacking is not None:
+            states = {depth: unpacking.pack(state) for depth, state in states.items()}
+        progress.state = {"count": counts[:, -1].clone()}
+
+        keep_cache = given or (
+            self.config.use_cache is not False if use_cache is None else use_cache
+        )
+        chosen = tuple(states[d] if d in depths else None for d in range(driver.depth + 1))
+        outputs = BaseModelOutputWithPast(
+            last_hidden_state=states[driver.depth],
+            cache=cache if keep_cache and not packed else None,
+            hidden_states=chosen if depths else None,
+        )
+        return Decoded(outputs, start, driver)
+
+    def _run_whole(
+        self,
+        driver: Driver,
+        tokens: Tensor,
+        cache: Cache,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        mask: Tensor | None,
+    ) -> Depths:
+        width = cache.get_seq_length() + tokens.shape[1]
+        if attention_mask is not None and attention_mask.shape[1] != width:
+            raise ValueError(
+                f"`attention_mask` must cover the cache too: {width} positions in all."
+            )
+        return driver(
+            self._embed(tokens),
+            cache,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            mask=mask,
+        )
+
+    def _run_windows(
+        self, windows: Windows, tokens: Tensor, mask: Tensor | None, start: int
+    ) -> Depths:
+        step, length = max(TOKENS_AT_ONCE, 8 * windows.size), tokens.shape[1]
+        for left in range(0, start, step):
+            span = slice(left, min(left + step, start))
+            windows.skip(self._embed(tokens[:, span]), columns(mask, span))
+        spans = [slice(left, left + step) for left in range(start, length, step)]
+        return joined([windows(self._embed(tokens[:, s]), columns(mask, s)) for s in spans])
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return tokens if tokens.ndim == 3 else self.get_input_embeddings()(tokens)
+
+    def _passes(self, grafts: list[Any], num_passes: int | None, progress: Any) -> dict[str, int]:
+        """How often each loop runs. A cache fixes that, as each pass has keys and values in it."""
+        loops = [graft for graft in grafts if isinstance(graft, LoopGraft)]
+        before = progress.passes if progress.state else None
+        if num_passes is None:
+            return before or {loop.name: loop.draw_passes() for loop in loops}
+        if not loops or num_passes < 1:
+            raise ValueError("`num_passes` must be at least 1, and needs a Loop among the grafts.")
+        passes = {loop.name: num_passes for loop in loops}
+        if before not in (None, passes):
+            raise ValueError("`num_passes` cannot change once a cache has been started.")
+        return passes
+
+    def _check_backbone(self) -> None:
+        check_attention_backend(self.backbone)
+        if self.training and self.backbone.is_activation_checkpointing:
+            raise ValueError(
+                "The backbone's own activation checkpointing drops its cache. Disable it, and call "
+                "`activation_checkpointing_enable` on the retrofit."
+            )
+
+
+class _Trunk(nn.Module):
+    def __init__(self, model: RetrofitModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return RetrofitModel.forward(self.model, *args, **kwargs)

@@ -1,0 +1,121 @@
+"""Saving a retrofit: whole by default, or only what is new, with a checked pointer to its base."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
+from transformers.utils.hub import resolve_revision
+
+from hf_state.models.fingerprint import fingerprint
+from hf_state.models.pretrained import SavedModel
+from hf_state.retrofit.config import RetrofitConfig
+
+VARIANT = "grafts"  # a file name of its own, which no loader takes for a whole model
+_ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
+
+
+class GraftsOnlySaving(SavedModel):
+    config: RetrofitConfig
+    backbone: PreTrainedModel
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike,
+        *args: Any,
+        grafts_only: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """With `grafts_only`, leave out the backbone, after checking that its base still has it."""
+        if grafts_only:
+            self._save_grafts(save_directory, *args, **kwargs)
+        else:
+            super().save_pretrained(save_directory, *args, **kwargs)
+        # peft notes this as the base of an adapter, and a new retrofit has no other home.
+        if not self.name_or_path:
+            self.name_or_path = self.config.name_or_path = str(Path(save_directory).resolve())
+
+    def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        name = self.name_or_path
+        try:
+            result = super().push_to_hub(repo_id, *args, **kwargs)
+            name = name or repo_id
+        finally:  # it saves to a temporary folder
+            self.name_or_path = self.config.name_or_path = name
+        return result
+
+    def _save_grafts(self, folder: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+        config, name = self.config, self.config.base_name_or_path
+        if not name:
+            raise ValueError("The backbone was not loaded from anywhere; save without grafts_only.")
+        if Path(name).resolve() == Path(folder).resolve():
+            raise ValueError(f"{folder} holds the base model; save the grafts in another folder.")
+        revision = resolve_revision(name, config.base_revision, token=kwargs.get("token"))
+        base = AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, dtype=self.dtype, token=kwargs.get("token")
+        )
+        if (expected := fingerprint(base)) != fingerprint(self.backbone):
+            raise ValueError(
+                f"The backbone's weights differ from those of {name}, as after fine-tuning or "
+                "adding or merging an adapter. Save without grafts_only, or they would be lost."
+            )
+        weights = kwargs.pop("state_dict", None) or self.state_dict()
+        new = {key: value for key, value in weights.items() if not key.startswith("backbone.")}
+        self.config = copy.copy(config)
+        self.config.base_fingerprint = expected
+        self.config.base_revision = None if Path(name).is_dir() else revision and str(revision)
+        try:
+            super().save_pretrained(folder, *args, state_dict=new, variant=VARIANT, **kwargs)
+        finally:
+            self.config = config
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Either kind of save. `base_name_or_path=` says where a base has moved to."""
+        access = {key: kwargs[key] for key in _ACCESS if key in kwargs}
+        where = {key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs} | access
+        config = kwargs.get("config")
+        if not isinstance(config, RetrofitConfig):
+            saved, _ = RetrofitConfig.get_config_dict(config or name_or_path, **where)
+            if not saved.get("base_fingerprint"):
+                return super().from_pretrained(name_or_path, *args, **kwargs)
+            config, kwargs = RetrofitConfig.from_dict(
+                saved, return_unused_kwargs=True, **{**kwargs, "config": None}
+            )
+        if not config.base_fingerprint:
+            return super().from_pretrained(name_or_path, *args, **kwargs)
+
+        base = AutoModelForCausalLM.from_pretrained(
+            config.base_name_or_path,
+            revision=config.base_revision,
+            dtype=_saved_dtype(name_or_path, where),
+            **access,
+        )
+        if fingerprint(base) != config.base_fingerprint:
+            raise ValueError(
+                f"The weights of {config.base_name_or_path} are not those that the grafts in "
+                f"{name_or_path} were saved with. Pass base_name_or_path= to name the right ones."
+            )
+        weights = load_file(cached_file(name_or_path, f"model.{VARIANT}.safetensors", **where))
+        weights |= {f"backbone.{key}": value for key, value in base.state_dict().items()}
+        config = copy.deepcopy(config)
+        config.base_fingerprint = None  # the next save is whole, unless it asks again
+        kwargs = {key: value for key, value in kwargs.items() if key not in where}
+        if cls.can_generate():
+            kwargs.setdefault(
+                "generation_config", GenerationConfig.from_pretrained(name_or_path, **where)
+            )
+        loaded = super().from_pretrained(
+            None, *args, **{**kwargs, "config": config, "state_dict": weights}
+        )
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.name_or_path = model.config.name_or_path = str(name_or_path)
+        return loaded
+
+
+def _saved_dtype(name_or_path: Any, where: dict[str, Any]) -> str:
+    """The dtype that the fingerprint was taken in, whatever the caller has since put in the config."""
+    return RetrofitConfig.get_config_dict(name_or_path, **where)[0]["dtype"]

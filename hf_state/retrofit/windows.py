@@ -1,0 +1,230 @@
+"""Constant memory: the backbone sees one window at a time, and only the grafts' state goes on.
+
+Window w holds a row's real tokens `w * stride` to `w * stride + size - 1`, at positions from 0, and
+a token's output comes from the first window that holds it. Windows overlap by half, so that no
+token is left without context; the segments of a `Memory` do not overlap.
+
+Rows fill their windows at different times. So what is kept is the embeddings of each row's open
+window and the grafts' state at its start. From those the backbone's cache can always be made again,
+and it is kept as well for as long as new tokens simply fit.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import Cache, DynamicCache
+
+from hf_state.mixers.base import State, take_columns, where_rows
+from hf_state.mixers.history import count_tokens
+from hf_state.models.cache import StateSlot, named_slot
+from hf_state.retrofit.driver import GRAFT_SLOT, Depths, Driver, joined
+from hf_state.retrofit.memory import MemoryGraft
+from hf_state.retrofit.mix import MixGraft
+
+_GRAFTS = "grafts:"
+
+
+class WindowSlot(StateSlot):
+    """`state` has the open window's `count` and `tokens` (newest last), and the `memory` and the
+    grafts' state before it. `live` is the cache after it, if that has been made."""
+
+    live: Cache | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        self.live = None
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        if self.live is not None:
+            self.live.batch_select_indices(indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)
+        if self.live is not None:
+            self.live.batch_repeat_interleave(repeats)
+
+
+@dataclass
+class Windows:
+    driver: Driver
+    slot: WindowSlot
+    size: int
+    stride: int
+    memory: MemoryGraft | None
+
+    @classmethod
+    def on(cls, cache: Cache, driver: Driver, window: int | None) -> "Windows":
+        """The cache gets one slot in place of the backbone's, so that its length counts all tokens."""
+        if not isinstance(cache.layers[0], WindowSlot):
+            if cache.get_seq_length():
+                raise ValueError(
+                    "This cache was filled by a model without windows; start a new one."
+                )
+            cache.layers = [WindowSlot()]
+        memory = next((graft for graft in driver.grafts if isinstance(graft, MemoryGraft)), None)
+        if memory is not None:
+            length = memory.spec.segment_length
+            return cls(driver, cache.layers[0], length, length, memory)
+        assert window is not None
+        return cls(driver, cache.layers[0], window, window - window // 2, None)
+
+    def skip(self, embeddings: Tensor, mask: Tensor | None) -> None:
+        """Take in tokens whose outputs nobody wants, running only what the state depends on."""
+        tokens, closing = self._queue(embeddings, mask)
+        grafts: list[Any] = self.driver.grafts
+        if not all(isinstance(g, MixGraft) and g.spec.source == "embeddings" for g in grafts):
+            self._close(tokens, closing, wanted_from=None)
+        elif passed := int(closing.max()) * self.stride:
+            real = torch.arange(passed, device=tokens.device) < closing[:, None] * self.stride
+            run = self.driver.run(tokens[:, :passed], self._restart(), None if real.all() else real)
+            for graft in grafts:
+                graft.skim(run)
+            self._keep_grafts(run.cache)
+
+    def __call__(self, embeddings: Tensor, mask: Tensor | None) -> Depths:
+        state, length = self.slot.state, embeddings.shape[1]
+        held = state["count"] if state else embeddings.new_zeros(len(embeddings), dtype=torch.long)
+        if self.slot.live is not None and mask is None and int(held.max()) + length <= self.size:
+            tokens = torch.cat([state["tokens"], embeddings.float()], dim=1)
+            self.slot.state = {**state, "tokens": tokens, "count": held + length}
+            self.slot.length += length
+            return self._feed(embeddings, self.slot.live, self._seen())
+
+        tokens, closing = self._queue(embeddings, mask)
+        pieces = self._close(tokens, closing, wanted_from=held)
+        pieces.append(self._open(embeddings.dtype))
+
+        # Find each new token among the outputs of the closed windows and of the open one.
+        rank = (count_tokens(held, length, mask, None) - 1).clamp(min=0)
+        window = self._closed_by(rank + 1)
+        turn = window + int(closing.max()) - closing[:, None]
+        seen = self._seen()
+        gap = (seen.shape[1] - self.slot.state["count"][:, None]) * (window == closing[:, None])
+        place = turn * self.size + gap + rank - window * self.stride
+        place = place.clamp(max=int(closing.max()) * self.size + seen.shape[1] - 1)
+        return {depth: take_columns(states, place) for depth, states in joined(pieces).items()}
+
+    def _closed_by(self, count: Tensor) -> Tensor:
+        """How many windows `count` tokens close. A full one stays open until another token comes."""
+        return (count - self.size + self.stride - 1).clamp(min=0) // self.stride
+
+    def _queue(self, embeddings: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each row's held and new tokens from column 0 on, and how many windows they close.
+
+        The slot is left with the tokens of the window that stays open.
+        """
+        batch, length, _ = embeddings.shape
+        state = self.slot.state or self._initial(embeddings)
+        held = _last(state["count"], state["tokens"].shape[1])
+        real = torch.cat([held, held.new_ones(batch, length) if mask is None else mask], dim=1)
+        tokens = torch.cat([state["tokens"].to(embeddings.dtype), embeddings], dim=1)
+        if not real.all():
+            tokens = take_columns(tokens, (~real).byte().argsort(dim=1, stable=True))
+        total = real.sum(dim=1)
+        closing = self._closed_by(total)
+        count = total - closing * self.stride
+        width = max(1, int(count.max()))
+        newest = (total[:, None] + torch.arange(-width, 0, device=total.device)).clamp(min=0)
+        kept = take_columns(tokens, newest).float() * _last(count, width)[..., None]
+        self.slot.state = {**state, "tokens": kept, "count": count}
+        self.slot.length, self.slot.live = self.slot.length + length, None
+        return tokens, closing
+
+    def _close(self, tokens: Tensor, closing: Tensor, wanted_from: Tensor | None) -> list[Depths]:
+        """Run the windows that close. A row with fewer of them sits out the first turns."""
+        pieces, turns = [], int(closing.max())
+        for turn in range(turns):
+            window = turn - turns + closing
+            ranks = window.clamp(min=0)[:, None] * self.stride
+            ranks = ranks + torch.arange(self.size, device=tokens.device)
+            real = (window >= 0)[:, None].expand(-1, self.size)
+            inputs, cache = take_columns(tokens, ranks), self._restart()
+            if self.memory is not None:
+                pieces.append(self._segment(inputs, cache, window >= 0))
+                self._keep_grafts(cache)
+                continue
+            # The next window starts here, from the grafts' state at this point.
+            first = self._feed(inputs[:, : self.stride], cache, real[:, : self.stride])
+            self._keep_grafts(cache)
+            if wanted_from is None:
+                continue
+            if (real & (ranks >= wanted_from[:, None])).any():
+                pieces += [first, self._feed(inputs[:, self.stride :], cache, real)]
+            else:
+                pieces.append(
+                    {d: F.pad(x, (0, 0, 0, self.size - self.stride)) for d, x in first.items()}
+                )
+        return pieces
+
+    def _segment(self, inputs: Tensor, cache: Cache, rows: Tensor) -> Depths:
+        assert self.memory is not None
+        memory, slots = self.slot.state["memory"], self.memory.spec.num_tokens
+        vectors = self.memory(memory).to(inputs.dtype)
+        seen = rows[:, None].expand(-1, self.memory.spec.span)
+        real = F.pad(seen[:, : self.size], (slots, slots))
+        states = self._feed(torch.cat([vectors, inputs, vectors], dim=1), cache, seen, real)
+        written = states[self.driver.depth][:, -slots:].float()
+        self.slot.state = {**self.slot.state, "memory": where_rows(rows, written, memory)}
+        return {depth: state[:, slots:-slots] for depth, state in states.items()}
+
+    def _open(self, dtype: torch.dtype) -> Depths:
+        """Run the open window, padded on the left so that later tokens can follow it."""
+        state, seen = self.slot.state, self._seen()
+        inputs, real = state["tokens"].to(dtype), _last(state["count"], seen.shape[1])
+        if self.memory is not None:
+            # The memory goes between each row's padding and its first token.
+            slots = self.memory.spec.num_tokens
+            inputs = torch.cat([self.memory(state["memory"]).to(dtype), inputs], dim=1)
+            own = torch.arange(seen.shape[1], device=seen.device)
+            inputs = take_columns(inputs, own.where(real, (seen.cumsum(dim=1) - 1).clamp(0, slots)))
+        self.slot.live = self._restart()
+        return self._feed(inputs, self.slot.live, seen, real)
+
+    def _seen(self) -> Tensor:
+        """The backbone's mask over the open window."""
+        slots = self.memory.spec.num_tokens if self.memory is not None else 0
+        return _last(self.slot.state["count"] + slots, self.slot.state["tokens"].shape[1] + slots)
+
+    def _feed(
+        self, inputs: Tensor, cache: Cache, seen: Tensor, real: Tensor | None = None
+    ) -> Depths:
+        """`seen` covers the window so far; `real` marks the inputs that are not memory or padding."""
+        new = slice(-inputs.shape[1], None)
+        real = seen[:, new] if real is None else real
+        return self.driver(
+            inputs,
+            cache,
+            attention_mask=None if seen.all() else seen.long(),
+            position_ids=(seen.cumsum(dim=1) - 1).clamp(min=0)[:, new],
+            mask=None if real.all() else real,
+        )
+
+    def _initial(self, embeddings: Tensor) -> State:
+        count = embeddings.new_zeros(len(embeddings), dtype=torch.long)
+        state = {"tokens": embeddings[:, :0].float(), "count": count}
+        if self.memory is not None:
+            state["memory"] = self.memory.initial.float().repeat(len(embeddings), 1, 1)
+        return state
+
+    def _restart(self) -> Cache:
+        """An empty cache for the backbone, with the grafts' state at the start of the window."""
+        cache, items = DynamicCache(config=self.driver.backbone.config), self.slot.state.items()
+        state = {key.removeprefix(_GRAFTS): part for key, part in items if key.startswith(_GRAFTS)}
+        named_slot(cache, GRAFT_SLOT).state = state
+        return cache
+
+    def _keep_grafts(self, cache: Cache) -> None:
+        state = named_slot(cache, GRAFT_SLOT).state
+        self.slot.state = {
+            **self.slot.state,
+            **{_GRAFTS + key: part for key, part in state.items()},
+        }
+
+
+def _last(count: Tensor, width: int) -> Tensor:
+    """A mask of each row's last `count` columns."""
+    return torch.arange(width, device=count.device) >= width - count[:, None]

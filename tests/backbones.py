@@ -1,0 +1,50 @@
+"""Tiny random causal LMs to retrofit."""
+
+from contract import VOCAB, randomised
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hf_state as hs
+
+SIZE = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 3}
+STOCK = {**SIZE, "num_attention_heads": 2, "max_position_embeddings": 32}
+IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = {**STOCK, **IDS, "intermediate_size": 24, "num_key_value_heads": 1, "head_dim": 8}
+SLIDING = {
+    "sliding_window": 4,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+FAMILIES = {
+    "gpt2": {**STOCK, **IDS},
+    "gpt_neox": {**STOCK, **IDS, "intermediate_size": 24},
+    "llama": GROUPED,
+    "qwen3": GROUPED,
+    "gemma3_text": {**GROUPED, **SLIDING, "final_logit_softcapping": 3.0},
+    "olmo3": {**GROUPED, **SLIDING},
+    "smollm3": {**GROUPED, "no_rope_layers": [1, 0, 1]},
+    "qwen3_moe": {
+        **GROUPED,
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 8,
+    },
+    "hf_state": {
+        **SIZE,
+        "mixers": [
+            hs.NFSM(num_heads=2, num_states=3),
+            hs.Attention(num_heads=2),
+            hs.DeltaProduct(num_heads=2, head_dim=8),
+        ],
+    },
+    "hf_state_feedback": {**SIZE, "num_heads": 2, "block_size": 2},
+}
+
+
+def backbone(family="llama", **changes):
+    config = AutoConfig.for_model(family, **{**FAMILIES[family], **changes})
+    return randomised(AutoModelForCausalLM.from_config(config))
+
+
+def grafted(*grafts, family="llama", window=None):
+    model = hs.retrofit(backbone(family), *grafts, window=window)
+    randomised(model.grafts)
+    return model

@@ -1,0 +1,63 @@
+"""Every graft on every family under the contract. The quick tests take one row and one column."""
+
+import pytest
+from backbones import FAMILIES, grafted
+from contract import Contract, assert_reload_in_a_fresh_process
+
+import hf_state as hs
+
+NFSM = hs.NFSM(num_heads=2, num_states=(3, 4), head_dim=4, conv_size=2, identity_bias=0.5)
+DELTA = hs.DeltaProduct(num_heads=2, head_dim=4)
+MIX = hs.Mix(NFSM, layers=[0, 2], source="embeddings", width=8)
+REPLACE = hs.Mix(DELTA, layers=[1], replace_attention=True)
+LOOP = hs.Loop(layers=[1, 2], passes=3)
+FEEDBACK = hs.Feedback(source=2, target=0, block_size=3)
+MEMORY = hs.Memory(num_tokens=2, segment_length=4)
+RETROFITS = {
+    "mix": ([MIX, hs.Mix(DELTA, layers=[1])], None),
+    "replace": ([REPLACE], None),
+    "loop": ([LOOP], None),
+    "feedback": ([FEEDBACK], None),
+    "feedback-attention": (
+        [hs.Feedback(source=1, target=0, block_size=3, attention=hs.Attention(num_heads=2))],
+        None,
+    ),
+    "recirculate": ([hs.Recirculate(source=2, target=0, alpha=0.3, ramp=3, adaptive=True)], None),
+    "memory": ([MEMORY], None),
+    "window": ([MIX], 5),
+    "combined": ([MIX, REPLACE, hs.Loop(layers=[1]), FEEDBACK], None),
+    "combined-window": ([REPLACE, hs.Loop(layers=[1]), FEEDBACK], 6),
+    "all": ([MIX, hs.Loop(layers=[0, 1]), FEEDBACK, hs.Recirculate(source=1, target=0), MEMORY], 8),
+}
+
+
+def cases():
+    for family in FAMILIES:
+        for name, (grafts, _) in RETROFITS.items():
+            if family == "hf_state_feedback" and any(isinstance(g, hs.Recirculate) for g in grafts):
+                continue  # refused by name
+            quick = family == "llama" or name == "combined"
+            yield pytest.param(
+                (family, name), id=f"{family}-{name}", marks=() if quick else pytest.mark.slow
+            )
+
+
+def build(family, name):
+    grafts, window = RETROFITS[name]
+    return grafted(*grafts, family=family, window=window)
+
+
+class TestContract(Contract):
+    @pytest.fixture(params=cases())
+    def model(self, request):
+        return build(*request.param)
+
+    def allows_interior_padding(self, model):
+        sliding = "sliding_attention" in (getattr(model.backbone.config, "layer_types", None) or ())
+        return model.config.windowed or not sliding
+
+
+def test_6_reload_in_a_fresh_process(tmp_path, monkeypatch):
+    models = {name: build("llama", name) for name in RETROFITS}
+    models |= {family: build(family, "combined") for family in FAMILIES}
+    assert_reload_in_a_fresh_process(models, tmp_path, monkeypatch)
