@@ -17,6 +17,11 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 
 
+def _primitive(definition: Callable[..., Any]) -> Any:
+    """`definition` takes its arguments' types, and returns a signature and a code emitter."""
+    return intrinsic(prefer_literal=True)(definition)
+
+
 class Lanes(types.Type):
     def __init__(self, width: int) -> None:
         self.width = width
@@ -29,7 +34,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(_FLOAT, lanes.width))
 
 
-@intrinsic(prefer_literal=True)
+@_primitive
 def splat(_: Any, value: Any, width: Any) -> Any:
     """`width` copies of a number. `width` is a constant."""
 
@@ -41,7 +46,7 @@ def splat(_: Any, value: Any, width: Any) -> Any:
     return Lanes(width.literal_value)(types.float32, width), emit
 
 
-@intrinsic(prefer_literal=True)
+@_primitive
 def load(_: Any, array: Any, offset: Any, width: Any) -> Any:
     """`array.flat[offset : offset + width]`. `width` is a constant."""
 
@@ -52,7 +57,7 @@ def load(_: Any, array: Any, offset: Any, width: Any) -> Any:
     return Lanes(width.literal_value)(array, types.intp, width), emit
 
 
-@intrinsic
+@_primitive
 def read(_: Any, array: Any, offset: Any) -> Any:
     """`array.flat[offset]`."""
 
@@ -62,7 +67,7 @@ def read(_: Any, array: Any, offset: Any) -> Any:
     return types.float32(array, types.intp), emit
 
 
-@intrinsic
+@_primitive
 def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     """Write lanes, or one float32, from `array.flat[offset]` on."""
 
@@ -73,7 +78,7 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return types.void(array, types.intp, value), emit
 
 
-@intrinsic
+@_primitive
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, in one instruction where the CPU has it."""
 
@@ -86,7 +91,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     return a(a, b, c), emit
 
 
-@intrinsic
+@_primitive
 def total(_: Any, lanes: Any) -> Any:
     """The sum of the lanes, by halves, so that equal inputs always round alike."""
 

@@ -23,6 +23,8 @@ from jsonargparse import ActionYesNo
 # Named by text so that a run imports only the recipe that it needs.
 RECIPES = {
     "nfsm": "hf_state.recipes.nfsm:train_nfsm",
+    "language_model": "hf_state.recipes.language_model:train_language_model",
+    "probe": "hf_state.recipes.probe:train_probes",
 }
 COMMANDS = {
     "eval": ("hf_state.recipes.evaluation:evaluate_model", "Measure accuracy by length."),

@@ -1,6 +1,7 @@
 """Small checkpoints in flash-linear-attention's layout, against a token-by-token computation."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -160,9 +161,12 @@ def test_bfloat16_shards_from_the_hub(tmp_path, weights, monkeypatch):
 
     def download(name, revision, allow_patterns):
         assert (name, revision) == ("me/model", "v1")
-        assert all(any(map(path.match, allow_patterns)) for path in tmp_path.iterdir())
-        return tmp_path
+        for pattern in allow_patterns:
+            for path in tmp_path.glob(pattern):
+                shutil.copy(path, tmp_path / "cache")
+        return tmp_path / "cache"
 
+    (tmp_path / "cache").mkdir()
     monkeypatch.setattr(module, "snapshot_download", download)
     model = from_fla("me/model", revision="v1")
     check(model, weights, GATED)

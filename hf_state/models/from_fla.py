@@ -70,17 +70,12 @@ def from_fla(name_or_folder: str | os.PathLike, *, revision: str | None = None) 
     `name_or_folder` is a local folder or a Hub repository, with its weights in safetensors. Value
     heads that share a query and key each get a copy of them, which further training lets differ.
     """
-    folder = _locate(name_or_folder, revision)
-    saved = _read_json(folder / "config.json")
-    if saved.get("model_type") not in list(FAMILIES):
-        raise ValueError(
-            f"from_fla reads the model types {', '.join(FAMILIES)}, "
-            f"not {saved.get('model_type')!r}."
-        )
+    # The options come first, so that a refusal costs no large download.
+    options = _options(_read_json(_fetch(name_or_folder, revision, "config.json") / "config.json"))
+    config = _config(options)
+    folder = _fetch(name_or_folder, revision, "model*.safetensors*", "generation_config.json")
     weights = _read_weights(folder)
     _refuse_old_layouts(weights)
-    options = _options(saved)
-    config = _config(options)
     head, embeddings = weights.get("lm_head.weight"), weights.get("model.embeddings.weight")
     if config.tie_word_embeddings and embeddings is not None:
         # As in transformers, a saved head that differs from the embeddings is kept.
@@ -96,15 +91,14 @@ def from_fla(name_or_folder: str | os.PathLike, *, revision: str | None = None) 
     return model.eval()
 
 
-def _locate(name_or_folder: str | os.PathLike, revision: str | None) -> Path:
+def _fetch(name_or_folder: str | os.PathLike, revision: str | None, *files: str) -> Path:
     if Path(name_or_folder).is_dir():
         if revision is not None:
             raise ValueError(f"{name_or_folder} is a local folder, which has no `revision`.")
         return Path(name_or_folder)
     name = os.fspath(name_or_folder)
-    files = ["config.json", "generation_config.json", "model*.safetensors*"]
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise FileNotFoundError(
             f"{name} is neither a folder nor a Hub repository that you can read."
@@ -153,6 +147,8 @@ def _refuse_old_layouts(weights: dict[str, Tensor]) -> None:
 
 def _options(saved: dict[str, Any]) -> dict[str, Any]:
     """The saved options over their defaults, once each is known to be honoured or harmless."""
+    if (family := saved.get("model_type")) not in list(FAMILIES):
+        raise ValueError(f"from_fla reads the model types {', '.join(FAMILIES)}, not {family!r}.")
     defaults = COPIED | COMMON | FAMILIES[saved["model_type"]]
     stock = PreTrainedConfig().to_dict().keys() | GenerationConfig().to_dict().keys()
     for name, value in saved.items():
@@ -164,7 +160,7 @@ def _options(saved: dict[str, Any]) -> dict[str, Any]:
                 raise ValueError(f"The option {name} cannot be {value!r}; correct config.json.")
         elif name not in IRRELEVANT and name not in stock and not name.startswith("_"):
             raise ValueError(
-                f"from_fla does not know the {saved['model_type']} option {name!r}; "
+                f"from_fla does not know the {family} option {name!r}; "
                 "remove it from config.json if it changes no logit."
             )
     return defaults | saved
@@ -191,7 +187,7 @@ def _config(options: dict[str, Any]) -> DeltaProductConfig:
     if value_heads % heads:
         raise ValueError(f"num_v_heads={value_heads} must be a multiple of num_heads={heads}.")
     mlp = int(hidden * (options["hidden_ratio"] or 4) * 2 / 3)
-    settings = {name: options[name] for name in (*COPIED, "num_hidden_layers")} | {
+    settings: dict[str, Any] = {name: options[name] for name in (*COPIED, "num_hidden_layers")} | {
         "intermediate_size": options["intermediate_size"] or 256 * -(-mlp // 256),
         "rms_norm_eps": float(options["norm_eps"]),
         "output_norm_eps": options["norm_eps"],
@@ -207,7 +203,7 @@ def _config(options: dict[str, Any]) -> DeltaProductConfig:
     return DeltaProductConfig(**settings)
 
 
-def _convert(weights: dict[str, Tensor], model: PreTrainedModel, key_heads: int) -> dict[str, Any]:
+def _convert(weights: dict[str, Tensor], model: Any, key_heads: int) -> dict[str, Any]:
     """Move every tensor out of `weights`, under our name for it."""
     copies = model.config.num_heads // key_heads
 

@@ -58,10 +58,21 @@ def _swaps(size: int) -> Automaton:
     return _machine(["".join(order) for order in permutations(objects)], moves)
 
 
+def _s3() -> Automaton:
+    """The order of A, B and C. Every permutation is a symbol: `231` puts the second object first."""
+
+    def arrange(places: str, order: str) -> str:
+        return "".join(order[int(place) - 1] for place in places)
+
+    moves = {places: partial(arrange, places) for places in map("".join, permutations("123"))}
+    return _machine(["".join(order) for order in permutations("ABC")], moves)
+
+
 TASKS: dict[str, Callable[[], Automaton]] = {
     "cups": _cups,
     "parity": partial(_cyclic, 2),
     "z16": partial(_cyclic, 16),
+    "s3": _s3,
     "s4-swaps": partial(_swaps, 4),
     "s5-swaps": partial(_swaps, 5),
 }

@@ -19,13 +19,16 @@ _PAD = "<no symbol>"
 
 def config_fields(task: Automaton) -> dict[str, Any]:
     """What a token classifier's config needs to match `build_tokenizer` and remember its task."""
+    return {**vocabulary_fields(task.symbols, task.labels), "task": task.to_dict()}
+
+
+def vocabulary_fields(symbols: Sequence[str], labels: Sequence[str]) -> dict[str, Any]:
     return {
-        "vocab_size": len(task.symbols) + 1,
-        "pad_token_id": len(task.symbols),
-        "id2label": dict(enumerate(task.labels)),
-        "label2id": {label: i for i, label in enumerate(task.labels)},
-        "symbols": list(task.symbols),
-        "task": task.to_dict(),
+        "vocab_size": len(symbols) + 1,
+        "pad_token_id": len(symbols),
+        "id2label": dict(enumerate(labels)),
+        "label2id": {label: i for i, label in enumerate(labels)},
+        "symbols": list(symbols),
     }
 
 
