@@ -50,8 +50,8 @@ def row_walk(
     for name, flags in (("mask", mask), ("reset", reset)):
         require(name, flags, "[B, T]", (batch, length), device)
         require_dtype(name, flags, torch.bool)
-    for row in start.tolist():
-        for state, size in zip(row, sizes, strict=True):
+    for size, states in zip(sizes, start.T.tolist(), strict=True):
+        for state in (min(states, default=0), max(states, default=0)):
             if not 0 <= state < size:
                 raise ValueError(f"`start` holds {state}, but states run from 0 to {size - 1}.")
     if batch * length == 0:

@@ -9,7 +9,7 @@ from hf_state.models.configs import StackConfig
 
 
 def build_config(fields: dict[str, Any], **from_data: Any) -> StackConfig:
-    """`fields` are those of a `config.json`, with its `model_type`, less those that the data fix."""
+    """`fields` are those of a `config.json`, with its `model_type`, less what the data fix."""
     options = dict(fields)
     kind = options.pop("model_type", None)
     kinds = [name for name in CONFIG_MAPPING if name.startswith("hf_state")]

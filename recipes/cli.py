@@ -25,10 +25,16 @@ RECIPES = {
     "nfsm": "hf_state.recipes.nfsm:train_nfsm",
     "language_model": "hf_state.recipes.language_model:train_language_model",
     "probe": "hf_state.recipes.probe:train_probes",
+    "recirculation": "hf_state.recipes.recirculation:search_recirculation",
+    "retrofit": "hf_state.recipes.retrofit:train_retrofit",
+    "story": "hf_state.recipes.story:train_story",
+    "babi": "hf_state.recipes.babi:train_babi",
+    "lens_tables": "hf_state.recipes.lens_tables:measure_lens",
 }
 COMMANDS = {
     "eval": ("hf_state.recipes.evaluation:evaluate_model", "Measure accuracy by length."),
     "certify": ("hf_state.recipes.certification:certify_model", "Prove or refute exactness."),
+    "lens": ("hf_state.recipes.lens:show_lens", "Write a page of what each layer predicts."),
 }
 
 MISTAKE, INTERRUPTED = 2, 130

@@ -38,7 +38,7 @@ class BlockRecurrent(MixerSpec, kind="block_recurrent"):
 
 
 class BlockRecurrentMixer(Mixer):
-    """Tokens read the slots that the previous block left; a finished block gives `c' = gc + (1-g)z`.
+    """Tokens read the slots as the last block left them; a finished block gives `c' = gc + (1-g)z`.
 
     The state is the window's, the `slots [B, S, D]`, and the inputs of the unfinished `block`.
     """

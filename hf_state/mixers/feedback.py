@@ -14,7 +14,7 @@ from hf_state.mixers.history import after_real, count_tokens, latest
 
 @dataclass(frozen=True)
 class FeedbackLine:
-    """The `deep [B, block_size, D]` states of each row's last real tokens, and their `count [B]`."""
+    """The `deep [B, block_size, D]` states of each row's last real tokens, and the `count [B]`."""
 
     block_size: int
 

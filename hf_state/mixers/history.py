@@ -19,7 +19,7 @@ def count_tokens(count: Tensor, length: int, mask: Tensor | None, reset: Tensor 
 
 
 def latest(x: Tensor, mask: Tensor | None, keep: int) -> Tensor:
-    """The last `keep` real entries of `x [B, T, ...]`, with zeros in front where a row has fewer."""
+    """The last `keep` real entries of `x [B, T, ...]`, with zeros in front if a row has fewer."""
     start = x.shape[1] - keep
     if mask is None:
         # A copy, so that a state does not keep a whole input alive.

@@ -94,6 +94,13 @@ class NFSMMixer(Mixer):
             run, per_token = self._scan, len(self.bias)
         return in_pieces(run, max(1, LOGITS_AT_ONCE // (len(x) * per_token)), x, state, mask, reset)
 
+    def advance(
+        self, x: Tensor, state: State | None = None, *, mask: Tensor | None = None
+    ) -> State:
+        if not self._can_walk(x):
+            return super().advance(x, state, mask=mask)
+        return self._walk_states(x, state or self._initial(x), mask, None)[1]
+
     def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """The own step's derivative is the straight-through one of training; the past has none."""
         start = x.new_zeros(len(x), len(self.sizes), dtype=torch.long)
@@ -192,13 +199,19 @@ class NFSMMixer(Mixer):
     def _walk(
         self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
     ) -> tuple[Tensor, State]:
+        states, state = self._walk_states(x, state, mask, reset)
+        first = torch.arange(len(self.sizes)) * max(self.sizes)
+        values = F.embedding(first + states, self.values.flatten(0, 1))
+        return self.out_proj(values.flatten(2)), state
+
+    def _walk_states(
+        self, x: Tensor, state: State, mask: Tensor | None, reset: Tensor | None
+    ) -> tuple[Tensor, State]:
         """Without gradients only the row of the current state matters: 1/K of the logits."""
         features, carried = self.features(x, state, mask, reset)
         weight, start = self.transition.weight, state["heads"].argmax(-1)
         states = row_walk(features, weight, self.bias, self.sizes, start, mask=mask, reset=reset)
-        first = torch.arange(len(self.sizes)) * max(self.sizes)
-        values = F.embedding(first + states, self.values.flatten(0, 1))
-        return self.out_proj(values.flatten(2)), {"heads": self._one_hot(states[:, -1]), **carried}
+        return states, {"heads": self._one_hot(states[:, -1]), **carried}
 
     def _read(self, heads: Tensor, dtype: torch.dtype) -> Tensor:
         values = torch.einsum("bthk,hkv->bthv", heads.to(dtype), self.values.to(dtype))

@@ -83,7 +83,7 @@ def checked_cache(cache: Cache | None, config: PreTrainedConfig, batch_size: int
 
 
 def named_slot(cache: Cache, name: str, new: Callable[[], Any] = StateSlot) -> Any:
-    """A slot that belongs to no layer. It follows those that do, so that beam search reorders it."""
+    """A slot that belongs to no layer. It is listed with the others, so beam search reorders it."""
     for slot in reversed(cache.layers):
         if getattr(slot, "name", None) == name:
             return slot

@@ -7,7 +7,7 @@ from torch import nn
 
 
 def fingerprint(model: nn.Module) -> str:
-    """SHA-256 over every name, shape and value in the state dict. Widening a dtype changes nothing."""
+    """SHA-256 of the state dict's names, shapes and values. Widening a dtype changes nothing."""
     digest = hashlib.sha256()
     for name, tensor in sorted(model.state_dict().items()):
         digest.update(f"{name}{list(tensor.shape)}".encode())

@@ -24,7 +24,7 @@ _STOCK_OPTIONS = {
 
 
 class SavedConfig(PreTrainedConfig):
-    """A config that refuses misspelt options, serialises specs, and saves the shim beside itself."""
+    """Refuses misspelt options, serialises specs, and saves the shim beside itself."""
 
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]
     auto_map: ClassVar[dict[str, str]] = {}  # filled by `hf_state.auto`
@@ -58,7 +58,7 @@ class SavedConfig(PreTrainedConfig):
         super().save_pretrained(save_directory, *args, **kwargs)
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike) -> dict[str, float]:
-        """`push_to_hub` uploads what is not listed here, and the shim is written before the list."""
+        """`push_to_hub` uploads what is not listed here, and the shim is written earlier."""
         stamps = super()._get_files_timestamps(working_dir)
         return {name: stamp for name, stamp in stamps.items() if name != f"{SHIM}.py"}
 

@@ -27,7 +27,7 @@ def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraCon
     grafted = isinstance(model, RetrofitModel)
     if grafted and not model.name_or_path:
         warnings.warn(
-            "This retrofit has not been saved, so an adapter for it will have no base to load onto. "
+            "This retrofit has not been saved, so its adapter will have no base to load onto. "
             "Call `save_pretrained` first; `grafts_only=True` is enough.",
             stacklevel=2,
         )

@@ -65,16 +65,12 @@ class MixGraft(Graft):
 
         return inner(index, hidden, replace(run, attention=fade))
 
-    def skim(self, run: Run) -> None:
-        """Carry the state over `run.embeddings` with no backbone, if that is the source."""
+    def skim(self, run: Run, rows: Tensor) -> None:
+        """Carry the state, with no backbone, over `rows [B, T]` of the table `run.embeddings`."""
         for index, site in self.at.items():
             name = f"{self.name}.{index}"
-            run.store(
-                name,
-                site.mixer.advance(
-                    site.read(run.embeddings), run.load(name) or None, mask=run.mask
-                ),
-            )
+            inputs = F.embedding(rows, site.read(run.embeddings))
+            run.store(name, site.mixer.advance(inputs, run.load(name) or None, mask=run.mask))
 
 
 class MixSite(nn.Module):

@@ -27,7 +27,7 @@ from hf_state.retrofit.graft import Grafts, GraftSpec
 from hf_state.retrofit.loop import LoopGraft
 from hf_state.retrofit.packing import Unpacking
 from hf_state.retrofit.saving import GraftsOnlySaving
-from hf_state.retrofit.windows import Windows
+from hf_state.retrofit.windows import Embedded, Windows
 
 # A windowed model embeds a long input this many tokens at a time, or eight windows if that is more.
 TOKENS_AT_ONCE = 2048
@@ -188,12 +188,18 @@ class RetrofitModel(GraftsOnlySaving):
         step, length = max(TOKENS_AT_ONCE, 8 * windows.size), tokens.shape[1]
         for left in range(0, start, step):
             span = slice(left, min(left + step, start))
-            windows.skip(self._embed(tokens[:, span]), columns(mask, span))
+            windows.skip(self._embed_distinct(tokens[:, span]), columns(mask, span))
         spans = [slice(left, left + step) for left in range(start, length, step)]
         return joined([windows(self._embed(tokens[:, s]), columns(mask, s)) for s in spans])
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return tokens if tokens.ndim == 3 else self.get_input_embeddings()(tokens)
+
+    def _embed_distinct(self, tokens: Tensor) -> Embedded:
+        if tokens.ndim == 3:
+            return Embedded.of(tokens)
+        distinct, rows = tokens.unique(return_inverse=True)
+        return Embedded(self._embed(distinct[None])[0], rows)
 
     def _passes(self, grafts: list[Any], num_passes: int | None, progress: Any) -> dict[str, int]:
         """How often each loop runs. A cache fixes that, as each pass has keys and values in it."""

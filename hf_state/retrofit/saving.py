@@ -117,5 +117,5 @@ class GraftsOnlySaving(SavedModel):
 
 
 def _saved_dtype(name_or_path: Any, where: dict[str, Any]) -> str:
-    """The dtype that the fingerprint was taken in, whatever the caller has since put in the config."""
+    """The dtype of the fingerprint, whatever the caller has since put in the config."""
     return RetrofitConfig.get_config_dict(name_or_path, **where)[0]["dtype"]

@@ -10,7 +10,7 @@ and it is kept as well for as long as new tokens simply fit.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,21 @@ from hf_state.retrofit.memory import MemoryGraft
 from hf_state.retrofit.mix import MixGraft
 
 _GRAFTS = "grafts:"
+
+
+class Embedded(NamedTuple):
+    """Embeddings as `rows [B, T]` of a `table [N, D]`, which a long text's tokens can share."""
+
+    table: Tensor
+    rows: Tensor
+
+    @classmethod
+    def of(cls, embeddings: Tensor) -> "Embedded":
+        rows = torch.arange(embeddings.shape[:2].numel(), device=embeddings.device)
+        return cls(embeddings.flatten(0, 1), rows.view(embeddings.shape[:2]))
+
+    def at(self, columns: Tensor) -> Tensor:
+        return F.embedding(take_columns(self.rows, columns), self.table)
 
 
 class WindowSlot(StateSlot):
@@ -58,7 +73,7 @@ class Windows:
 
     @classmethod
     def on(cls, cache: Cache, driver: Driver, window: int | None) -> "Windows":
-        """The cache gets one slot in place of the backbone's, so that its length counts all tokens."""
+        """One slot replaces the backbone's, so that the cache's length counts all tokens."""
         if not isinstance(cache.layers[0], WindowSlot):
             if cache.get_seq_length():
                 raise ValueError(
@@ -72,17 +87,17 @@ class Windows:
         assert window is not None
         return cls(driver, cache.layers[0], window, window - window // 2, None)
 
-    def skip(self, embeddings: Tensor, mask: Tensor | None) -> None:
+    def skip(self, new: Embedded, mask: Tensor | None) -> None:
         """Take in tokens whose outputs nobody wants, running only what the state depends on."""
-        tokens, closing = self._queue(embeddings, mask)
+        tokens, closing = self._queue(new, mask)
         grafts: list[Any] = self.driver.grafts
         if not all(isinstance(g, MixGraft) and g.spec.source == "embeddings" for g in grafts):
             self._close(tokens, closing, wanted_from=None)
         elif passed := int(closing.max()) * self.stride:
-            real = torch.arange(passed, device=tokens.device) < closing[:, None] * self.stride
-            run = self.driver.run(tokens[:, :passed], self._restart(), None if real.all() else real)
+            real = torch.arange(passed, device=closing.device) < closing[:, None] * self.stride
+            run = self.driver.run(tokens.table, self._restart(), None if real.all() else real)
             for graft in grafts:
-                graft.skim(run)
+                graft.skim(run, tokens.rows[:, :passed])
             self._keep_grafts(run.cache)
 
     def __call__(self, embeddings: Tensor, mask: Tensor | None) -> Depths:
@@ -94,7 +109,7 @@ class Windows:
             self.slot.length += length
             return self._feed(embeddings, self.slot.live, self._seen())
 
-        tokens, closing = self._queue(embeddings, mask)
+        tokens, closing = self._queue(Embedded.of(embeddings), mask)
         pieces = self._close(tokens, closing, wanted_from=held)
         pieces.append(self._open(embeddings.dtype))
 
@@ -109,40 +124,41 @@ class Windows:
         return {depth: take_columns(states, place) for depth, states in joined(pieces).items()}
 
     def _closed_by(self, count: Tensor) -> Tensor:
-        """How many windows `count` tokens close. A full one stays open until another token comes."""
+        """How many windows `count` tokens close. A full one stays open until the next token."""
         return (count - self.size + self.stride - 1).clamp(min=0) // self.stride
 
-    def _queue(self, embeddings: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _queue(self, new: Embedded, mask: Tensor | None) -> tuple[Embedded, Tensor]:
         """Each row's held and new tokens from column 0 on, and how many windows they close.
 
         The slot is left with the tokens of the window that stays open.
         """
-        batch, length, _ = embeddings.shape
-        state = self.slot.state or self._initial(embeddings)
+        batch, length = new.rows.shape
+        state = self.slot.state or self._initial(new)
         held = _last(state["count"], state["tokens"].shape[1])
         real = torch.cat([held, held.new_ones(batch, length) if mask is None else mask], dim=1)
-        tokens = torch.cat([state["tokens"].to(embeddings.dtype), embeddings], dim=1)
-        if not real.all():
-            tokens = take_columns(tokens, (~real).byte().argsort(dim=1, stable=True))
+        old = Embedded.of(state["tokens"].to(new.table.dtype))
+        rows = torch.cat([old.rows, len(old.table) + new.rows], dim=1)
+        rows = take_columns(rows, (~real).byte().argsort(dim=1, stable=True))
+        tokens = Embedded(torch.cat([old.table, new.table]), rows)
         total = real.sum(dim=1)
         closing = self._closed_by(total)
         count = total - closing * self.stride
         width = max(1, int(count.max()))
         newest = (total[:, None] + torch.arange(-width, 0, device=total.device)).clamp(min=0)
-        kept = take_columns(tokens, newest).float() * _last(count, width)[..., None]
+        kept = tokens.at(newest).float() * _last(count, width)[..., None]
         self.slot.state = {**state, "tokens": kept, "count": count}
         self.slot.length, self.slot.live = self.slot.length + length, None
         return tokens, closing
 
-    def _close(self, tokens: Tensor, closing: Tensor, wanted_from: Tensor | None) -> list[Depths]:
+    def _close(self, tokens: Embedded, closing: Tensor, wanted_from: Tensor | None) -> list[Depths]:
         """Run the windows that close. A row with fewer of them sits out the first turns."""
         pieces, turns = [], int(closing.max())
         for turn in range(turns):
             window = turn - turns + closing
             ranks = window.clamp(min=0)[:, None] * self.stride
-            ranks = ranks + torch.arange(self.size, device=tokens.device)
+            ranks = ranks + torch.arange(self.size, device=closing.device)
             real = (window >= 0)[:, None].expand(-1, self.size)
-            inputs, cache = take_columns(tokens, ranks), self._restart()
+            inputs, cache = tokens.at(ranks), self._restart()
             if self.memory is not None:
                 pieces.append(self._segment(inputs, cache, window >= 0))
                 self._keep_grafts(cache)
@@ -192,7 +208,7 @@ class Windows:
     def _feed(
         self, inputs: Tensor, cache: Cache, seen: Tensor, real: Tensor | None = None
     ) -> Depths:
-        """`seen` covers the window so far; `real` marks the inputs that are not memory or padding."""
+        """`seen` covers the window so far; `real` marks inputs that are not memory or padding."""
         new = slice(-inputs.shape[1], None)
         real = seen[:, new] if real is None else real
         return self.driver(
@@ -203,11 +219,11 @@ class Windows:
             mask=None if real.all() else real,
         )
 
-    def _initial(self, embeddings: Tensor) -> State:
-        count = embeddings.new_zeros(len(embeddings), dtype=torch.long)
-        state = {"tokens": embeddings[:, :0].float(), "count": count}
+    def _initial(self, new: Embedded) -> State:
+        count = new.rows.new_zeros(len(new.rows))
+        state = {"tokens": new.table.detach()[new.rows[:, :0]].float(), "count": count}
         if self.memory is not None:
-            state["memory"] = self.memory.initial.float().repeat(len(embeddings), 1, 1)
+            state["memory"] = self.memory.initial.float().repeat(len(count), 1, 1)
         return state
 
     def _restart(self) -> Cache:

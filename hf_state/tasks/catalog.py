@@ -59,7 +59,7 @@ def _swaps(size: int) -> Automaton:
 
 
 def _s3() -> Automaton:
-    """The order of A, B and C. Every permutation is a symbol: `231` puts the second object first."""
+    """The order of A, B and C. Each permutation is a symbol: `231` puts the second one first."""
 
     def arrange(places: str, order: str) -> str:
         return "".join(order[int(place) - 1] for place in places)

@@ -1,0 +1,1 @@
+"""LexFrame, and the lenses that it is compared with."""
