@@ -30,6 +30,8 @@ from hf_state.retrofit.loop import Loop
 from hf_state.retrofit.memory import Memory
 from hf_state.retrofit.mix import Mix
 from hf_state.retrofit.recirculate import Recirculate
+from hf_state.training.stage import Retention, Stage
+from hf_state.training.staged import train
 
 __all__ = [
     "NFSM",
@@ -47,7 +49,9 @@ __all__ = [
     "Mixer",
     "NFSMConfig",
     "Recirculate",
+    "Retention",
     "RetrofitConfig",
+    "Stage",
     "StateConfig",
     "StepMixer",
     "certify",
@@ -56,4 +60,5 @@ __all__ = [
     "lora_config",
     "register_mixer",
     "retrofit",
+    "train",
 ]

@@ -1,6 +1,8 @@
 """A span of layers that runs several times."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +43,7 @@ class LoopGraft(Graft):
     """An extra pass takes `h += gate * (layer(h) - h)`. Passes share gates, so any number works."""
 
     level = 1
+    gradient_passes: int | None = None  # a stage of training may keep a graph of only the last few
 
     def __init__(self, hidden_size: int, spec: Loop) -> None:
         super().__init__()
@@ -53,10 +56,28 @@ class LoopGraft(Graft):
         return int(torch.randint(self.spec.min_passes, self.spec.passes + 1, ()))
 
     def around(self, index: int, hidden: Tensor, run: Run, inner: Inner) -> Tensor:
-        hidden = inner(index, hidden, run)
+        if index not in self.spec.layers:
+            return inner(index, hidden, run)
+        passes = run.passes[self.name]
+        first_traced = passes - (self.gradient_passes or passes)
+        hidden = _step(partial(inner, index), hidden, run, traced=first_traced <= 0)
         if index == self.spec.layers[-1]:
-            for number in range(1, run.passes[self.name]):
+            for number in range(1, passes):
                 extra = replace(run, scope=f"{run.scope}{self.name}#{number}:")
                 for layer in self.spec.layers:
-                    hidden = hidden + self.at[str(layer)](inner(layer, hidden, extra) - hidden)
+                    again = partial(self._again, inner, layer)
+                    hidden = _step(again, hidden, extra, traced=first_traced <= number)
         return hidden
+
+    def _again(self, inner: Inner, layer: int, hidden: Tensor, run: Run) -> Tensor:
+        return hidden + self.at[str(layer)](inner(layer, hidden, run) - hidden)
+
+
+def _step(layer: Callable[[Tensor, Run], Tensor], hidden: Tensor, run: Run, traced: bool) -> Tensor:
+    """What an untraced layer adds to the residual stream counts as a constant, so that gradients
+    still reach what lies below the loop."""
+    if traced:
+        return layer(hidden, run)
+    with torch.no_grad():
+        after = layer(hidden, run)
+    return after + (hidden - hidden.detach())

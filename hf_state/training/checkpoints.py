@@ -1,0 +1,67 @@
+"""A staged run on disk: `stage-N/checkpoint-STEP`, Trainer's own but for the weights.
+
+A checkpoint holds the grafts and whatever else its stage trains, with the adapter not yet merged. A
+run resumes by loading the last checkpoint of each stage in turn.
+"""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from hf_state.training.trainable import GRAFTS
+
+FORMAT_VERSION = 1
+WEIGHTS, RECORD = "trained.safetensors", "run.json"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    folder: Path
+
+
+def last_checkpoint(folder: Path) -> Checkpoint | None:
+    """The latest that was written to its end. Trainer writes its state last."""
+    whole = []
+    for path in folder.glob("checkpoint-*"):
+        if re.fullmatch(r"checkpoint-\d+", path.name):
+            with suppress(FileNotFoundError, json.JSONDecodeError):
+                state = json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
+                whole.append(Checkpoint(state["global_step"], path))
+    return max(whole, default=None)
+
+
+def save(model: nn.Module, record: dict[str, Any], folder: Path) -> None:
+    """`record` is all that decides the weights, so that another run's are never taken for ours."""
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({name: p.detach().contiguous() for name, p in _kept(model).items()}, folder / WEIGHTS)
+    text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
+    (folder / RECORD).write_text(text + "\n", encoding="utf-8")
+
+
+def require_same_run(folder: Path, record: dict[str, Any]) -> None:
+    saved = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+    ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record}))
+    if differing := [name for name in ours if saved.get(name) != ours[name]]:
+        raise FileExistsError(
+            f"{folder.parent} holds checkpoints of a run that differs in its {differing[0]}. To "
+            "resume, give the same again, with the model freshly loaded. To start anew, choose "
+            "another output_dir, or delete that folder."
+        )
+
+
+@torch.no_grad()
+def load(model: nn.Module, folder: Path) -> None:
+    saved = load_file(folder / WEIGHTS)
+    for name, parameter in _kept(model).items():
+        parameter.copy_(saved[name])
+
+
+def _kept(model: nn.Module) -> dict[str, Tensor]:
+    """A frozen graft is kept too: its random start is in no other file."""
+    return {n: p for n, p in model.named_parameters() if p.requires_grad or n.startswith(GRAFTS)}

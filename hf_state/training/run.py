@@ -1,0 +1,192 @@
+"""One call of `train`: its rows, its checkpoints, and a Trainer for each stage."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from transformers import TrainingArguments, set_seed
+
+from hf_state.models.fingerprint import fingerprint
+from hf_state.models.pretrained import SavedModel
+from hf_state.training import checkpoints
+from hf_state.training.retention import Retainer, base_of, sample_rows
+from hf_state.training.rows import Row, Rows
+from hf_state.training.sites import mix_sites
+from hf_state.training.stage import Retention, Stage
+from hf_state.training.trainable import backbone_of, chosen_names, loops, trainable, trains_backbone
+from hf_state.training.trainer import StageTrainer
+
+_LABELS = {"next_token": "labels", "state": "state_labels", "soft_state": "state_labels"}
+# The arguments that decide the weights, and so must be the same when a run resumes.
+_DECISIVE = (
+    *("seed", "data_seed", "world_size", "gradient_accumulation_steps", "bf16", "fp16"),
+    *("learning_rate", "per_device_train_batch_size", "weight_decay", "max_grad_norm"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "neftune_noise_alpha"),
+    *("optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"),
+)
+
+
+class Run:
+    def __init__(
+        self,
+        model: Any,
+        dataset: Any,
+        args: TrainingArguments,
+        stages: list[Stage],
+        tokenizer: Callable[[], Any],
+        callbacks: list[Any] | None,
+    ) -> None:
+        """Finds what it can of the user's mistakes, in any stage, before the first step."""
+        self.model, self.dataset, self.args, self.stages = model, dataset, args, stages
+        self.tokenizer, self.callbacks = tokenizer, callbacks
+        self.arguments = [_stage_arguments(args, stage, n) for n, stage in enumerate(stages, 1)]
+        for stage in stages:
+            _check_stage(model, stage)
+            if stage._retention and stage._retention.dataset:
+                _entry(dataset, stage._retention.dataset)
+        self.rows = [self._stage_rows(index) for index in range(len(stages))]
+        self.found = [checkpoints.last_checkpoint(Path(a.output_dir)) for a in self.arguments]
+        self.records = self._records()
+        for found, record in zip(self.found, self.records, strict=True):
+            if found:
+                checkpoints.require_same_run(found.folder, record)
+        self.samples: dict[tuple[int, int], list[Row]] = {}
+
+    def __call__(self) -> None:
+        model, base = self.model, None
+        if retained := [index for index, stage in enumerate(self.stages) if stage._retention]:
+            until = self.stages[: retained[-1] + 1]
+            changes = any(stage.lora_rank or trains_backbone(model, stage) for stage in until)
+            base = base_of(model, own_weights=changes).to(self.args.device)
+        for index, (stage, found) in enumerate(zip(self.stages, self.found, strict=True)):
+            finished = found is not None and found.step == stage.steps
+            retainer = None if finished else self._retainer(stage._retention, base)
+            dropout, args = trains_backbone(model, stage), self.arguments[index]
+            set_seed(args.seed)
+            with trainable(model, stage), _undoing_trainer(model):
+                if found and finished:
+                    checkpoints.load(model, found.folder)
+                    continue
+                StageTrainer(
+                    model,
+                    args,
+                    stage,
+                    self.rows[index],
+                    retainer=retainer,
+                    record=self.records[index],
+                    dropout=dropout,
+                    callbacks=self.callbacks,
+                ).train(found and str(found.folder))
+
+    def _stage_rows(self, index: int) -> Rows:
+        stage, args = self.stages[index], self.arguments[index]
+        per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        return Rows(
+            _entry(self.dataset, stage.dataset),
+            stage.steps * per_step,
+            labels=_LABELS.get(stage.loss),
+            length=lambda row: stage._at(stage.length, row // per_step),
+            tokenizer=self.tokenizer,
+            seed=(self._data_seed, index + 1),
+        )
+
+    def _retainer(self, spec: Retention | None, base: Any) -> Retainer | None:
+        if spec is None:
+            return None
+        if spec.dataset is not None:
+            drawn = Rows(
+                _entry(self.dataset, spec.dataset),
+                spec.num_rows,
+                labels="labels",
+                length=lambda _: spec.length,
+                tokenizer=self.tokenizer,
+                seed=(self._data_seed, 0),
+            )
+            return Retainer(spec, self.model, base.eval(), [drawn[i] for i in range(len(drawn))])
+        if (shape := (spec.num_rows, spec.length)) not in self.samples:
+            set_seed(self._data_seed)
+            self.samples[shape] = sample_rows(base, *shape)
+        return Retainer(spec, self.model, base.eval(), self.samples[shape])
+
+    @property
+    def _data_seed(self) -> int:
+        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+
+    def _records(self) -> list[dict[str, Any]]:
+        """For each stage, what decides the weights up to its end."""
+        data, saving = [_digest(rows) for rows in self.rows], self.args.save_strategy != "no"
+        grafts = [graft.to_dict() for graft in getattr(self.model.config, "grafts", ())]
+        shared = {
+            "weights": fingerprint(backbone_of(self.model)) if saving or any(self.found) else None,
+            "grafts": grafts,
+            "window": getattr(self.model.config, "window", None),
+            **{name: getattr(self.args, name) for name in _DECISIVE},
+        }
+        stages = [stage.to_dict() for stage in self.stages]
+        return [{**shared, "stages": stages[:n], "data": data[:n]} for n in range(1, len(data) + 1)]
+
+
+def _digest(rows: Rows) -> str:
+    """Of the dataset's size and of a few rows, spread over the stage."""
+    digest = hashlib.sha256(str(rows.size).encode())
+    for index in range(0, len(rows), -(-len(rows) // 16)):
+        for column in rows[index].values():
+            digest.update(column.cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _entry(dataset: Any, name: str | None) -> Any:
+    if not isinstance(dataset, Mapping):
+        if name is not None:
+            raise ValueError(f"A stage names the dataset {name!r}, but there is no dict of them.")
+        return dataset
+    if (name := name or "train") not in dataset:
+        raise ValueError(f"There is no dataset {name!r}; there are {', '.join(dataset)}.")
+    return dataset[name]
+
+
+def _check_stage(model: Any, stage: Stage) -> None:
+    chosen_names(model, stage)
+    if (stage.passes or stage.gradient_passes) and not loops(model):
+        raise ValueError("Stage.passes and Stage.gradient_passes need a Loop among the grafts.")
+    if stage.loss == "attention" and not mix_sites(model, replacing=True):
+        raise ValueError("The attention loss needs a Mix with replace_attention=True.")
+    if stage._retention and stage._retention.loss == "write" and not mix_sites(model):
+        raise ValueError("Retention by the size of writes needs a Mix among the grafts.")
+    if stage.segment_length and not isinstance(model, SavedModel):
+        raise ValueError(
+            f"{type(model).__name__} cannot carry gradients between segments; "
+            "wrap it in `retrofit(model, window=...)`, which needs no grafts."
+        )
+
+
+def _stage_arguments(args: TrainingArguments, stage: Stage, number: int) -> Any:
+    own = copy.copy(args)
+    own.output_dir = str(Path(args.output_dir or "", f"stage-{number}"))
+    own.max_steps = stage.steps
+    own.seed = int(np.random.default_rng([args.seed, number]).integers(2**31))
+    own.per_device_train_batch_size = stage.batch_size or args.per_device_train_batch_size
+    if stage.learning_rate is not None:
+        own.learning_rate = stage.learning_rate
+    # `Rows` has shuffled already, and is exactly as long as the stage.
+    own.train_sampling_strategy, own.remove_unused_columns = "sequential", False
+    return own
+
+
+@contextmanager
+def _undoing_trainer(model: Any) -> Iterator[None]:
+    """Trainer turns the cache off and checkpointing on, and wraps `forward` for autocast."""
+    use_cache, checkpointing = model.config.use_cache, model.is_activation_checkpointing
+    wrapped = "_original_forward" in vars(model)
+    try:
+        yield
+    finally:
+        model.config.use_cache = use_cache
+        if model.is_activation_checkpointing and not checkpointing:
+            model.activation_checkpointing_disable()
+        if not wrapped and vars(model).pop("_original_forward", None):
+            del model.forward

@@ -1,0 +1,131 @@
+"""One stage of training: what trains, on which loss, at what length, how far gradients reach."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from hf_state.specs import Spec
+
+Ramp = int | tuple[int, ...]
+"""A number, or its values at a stage's first and last step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention(Spec):
+    """A second loss, which holds the model to its base on ordinary text.
+
+    Args:
+        weight: Of this loss beside the stage's own.
+        loss: "kl" is the divergence from the base's next-token distribution. "write" is the size
+            of what each `Mix` writes, relative to the hidden state. It is far cheaper, and does
+            not restrain an adapter or any other graft.
+        dataset: The entry of the datasets to draw text from. The default is the base's samples.
+        num_rows: Rows of text in all. They are drawn once.
+        length: Tokens in a row.
+        batch_size: Rows in a step, on each device.
+    """
+
+    kind: ClassVar[str] = "retention"
+    registry: ClassVar[dict[str, Any]] = {}
+
+    weight: float = 1.0
+    loss: Literal["kl", "write"] = "kl"
+    dataset: str | None = None
+    num_rows: int = 128
+    length: int = 64
+    batch_size: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "weight")
+        self.require_at_least(1, "num_rows", "batch_size")
+        self.require_at_least(2, "length")
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Retention":
+        return super().from_dict({"type": cls.kind, **saved})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Spec):
+    """A run of steps with an optimiser and a learning-rate schedule of its own.
+
+    Args:
+        steps: Optimiser steps.
+        loss: "next_token"; "state" or "soft_state", an NFSM's `state_labels` by teacher forcing or
+            by the soft rule; or "attention", the output of the attention that a `Mix` replaces.
+        dataset: The entry to read, when `train` is given a dict of datasets.
+        trains: "grafts", "all", or patterns of parameter names such as `["*.write_proj.*"]`.
+        frozen: Patterns of parameter names to leave out of `trains`.
+        lora_rank: Also train a LoRA of this rank on the backbone, merged when the stage ends.
+        learning_rate: In place of the one in the `TrainingArguments`.
+        batch_size: Rows in a step on each device, in place of theirs.
+        length: The most tokens in a row. A pair grows evenly from one to the other.
+        segment_length: Feed a row this many tokens at a time, carrying its state.
+        horizon: How many segments the gradient of a token's loss reaches, counting its own.
+        passes: How often each `Loop` runs. A pair grows evenly from one to the other.
+        gradient_passes: Only this many of a loop's last passes get gradients.
+        retention: The weight of the default `Retention`, or one with other options.
+    """
+
+    kind: ClassVar[str] = "stage"
+    registry: ClassVar[dict[str, Any]] = {}
+
+    steps: int
+    loss: Literal["next_token", "state", "soft_state", "attention"] = "next_token"
+    dataset: str | None = None
+    trains: Literal["grafts", "all"] | tuple[str, ...] = "grafts"
+    frozen: tuple[str, ...] = ()
+    lora_rank: int | None = None
+    learning_rate: float | None = None
+    batch_size: int | None = None
+    length: Ramp | None = None
+    segment_length: int | None = None
+    horizon: int = 1
+    passes: Ramp | None = None
+    gradient_passes: int | None = None
+    retention: float | Retention = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_at_least(0, "learning_rate")
+        self.require_at_least(1, "steps", "lora_rank", "batch_size")
+        self.require_at_least(1, "segment_length", "horizon", "gradient_passes")
+        for name, least in ("length", 2), ("passes", 1):
+            ramp = getattr(self, name)
+            ends = ramp if isinstance(ramp, tuple) else (ramp, ramp)
+            if ramp is not None and (len(ends) != 2 or min(ends) < least):
+                raise ValueError(
+                    f"Stage.{name} must be a number from {least} up, or two of them, not {ramp}."
+                )
+        if not isinstance(self.retention, Retention):
+            self.require_at_least(0, "retention")
+        if self.horizon > 1 and self.segment_length is None:
+            raise ValueError("Stage.horizon counts segments, so it needs a segment_length.")
+        if self.loss != "next_token" and (self.segment_length or self.passes):
+            raise ValueError("Stage.segment_length and Stage.passes need the next_token loss.")
+        if self.lora_rank and self.trains == "all":
+            raise ValueError("A stage that trains all weights has no use for a lora_rank.")
+        if self.loss == "attention" and (self.lora_rank or self.trains == "all"):
+            raise ValueError("The attention loss trains grafts only: the backbone is its target.")
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "Stage":
+        return super().from_dict({"type": cls.kind, **saved})
+
+    def _at(self, ramp: Ramp | None, step: int) -> int | None:
+        """A ramp's value at a step, counted from 0. Each value gets an equal share of the steps."""
+        if not isinstance(ramp, tuple):
+            return ramp
+        first, last = ramp
+        gone = min((abs(last - first) + 1) * step // max(1, self.steps - 1), abs(last - first))
+        return first + gone if last >= first else first - gone
+
+    @property
+    def _retention(self) -> Retention | None:
+        given = self.retention
+        retention = given if isinstance(given, Retention) else Retention(weight=given)
+        return retention if retention.weight else None
+
+
+Retention.register(Retention.kind)
+Stage.register(Stage.kind)

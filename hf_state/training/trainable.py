@@ -1,0 +1,89 @@
+"""Setting a model up for one stage, and leaving it a plain model again afterwards."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from hf_state.retrofit.adapters import lora_config
+from hf_state.retrofit.loop import LoopGraft
+from hf_state.retrofit.model import RetrofitModel
+from hf_state.training.sites import mix_sites
+from hf_state.training.stage import Stage
+
+GRAFTS = "grafts."
+
+
+def chosen_names(model: nn.Module, stage: Stage) -> set[str]:
+    """The parameters that a stage trains, besides its adapter."""
+    names = [name for name, _ in model.named_parameters()]
+
+    def matching(patterns: tuple[str, ...]) -> set[str]:
+        found = [{name for name in names if fnmatchcase(name, pattern)} for pattern in patterns]
+        if not all(found):
+            raise ValueError(
+                f"No parameter's name matches {patterns[found.index(set())]!r}; "
+                f"they look like {names[-1]!r}, and * stands for any text."
+            )
+        return set().union(*found)
+
+    if isinstance(stage.trains, tuple):
+        chosen = matching(stage.trains)
+    else:
+        chosen = {name for name in names if stage.trains == "all" or name.startswith(GRAFTS)}
+    if not (chosen := chosen - matching(stage.frozen)) and not stage.lora_rank:
+        raise ValueError(
+            "A stage has nothing to train. Add grafts with `retrofit`, or give the stage a "
+            "lora_rank, or trains='all'."
+        )
+    return chosen
+
+
+def trains_backbone(model: nn.Module, stage: Stage) -> bool:
+    return not all(name.startswith(GRAFTS) for name in chosen_names(model, stage))
+
+
+def loops(model: nn.Module) -> list[LoopGraft]:
+    return [module for module in model.modules() if isinstance(module, LoopGraft)]
+
+
+def backbone_of(model: Any) -> Any:
+    return model.backbone if isinstance(model, RetrofitModel) else model
+
+
+@contextmanager
+def trainable(model: Any, stage: Stage) -> Iterator[None]:
+    """Only the stage's parameters get gradients. Its adapter is merged, unless the stage fails."""
+    parameters, chosen = dict(model.named_parameters()), chosen_names(model, stage)
+    with ExitStack() as undo:
+        undo.callback(model.zero_grad)
+        undo.callback(model.train, model.training)
+        for parameter in parameters.values():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        for loop in loops(model):
+            loop.gradient_passes = stage.gradient_passes
+            undo.callback(setattr, loop, "gradient_passes", None)
+        if stage.loss == "attention":
+            for site in mix_sites(model, replacing=True):
+                nn.init.ones_(site.module.gate.gate)  # from here on the mixer stands in for it
+        if stage.lora_rank:
+            undo.enter_context(_adapted(backbone_of(model), stage.lora_rank))
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in chosen)
+        yield
+
+
+@contextmanager
+def _adapted(backbone: Any, rank: int) -> Iterator[None]:
+    """peft changes the layers in place, so the model keeps its class and its own `forward`."""
+    from peft import get_peft_model
+
+    adapted = get_peft_model(backbone, lora_config(backbone, rank, task_type=None))
+    try:
+        yield
+    except BaseException:
+        adapted.unload()
+        raise
+    adapted.merge_and_unload()

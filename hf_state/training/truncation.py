@@ -1,0 +1,125 @@
+"""The next-token loss over a document of any length, with gradients truncated in time.
+
+The cache is cut from the graph after each segment: its tensors are replaced by leaves. A backward
+pass goes through one segment at a time, handing the gradient of those leaves to the segment before.
+So any segment's graph can be dropped, and only the last `horizon` are ever held.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import Cache, DynamicCache
+
+from hf_state.training.rows import IGNORED
+
+
+@dataclass
+class _Segment:
+    loss: Tensor | None  # until it has been sent back
+    cuts: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # an output, and its leaf
+
+
+def backward_next_token(
+    model: nn.Module,
+    batch: dict[str, Tensor],
+    scale: float,
+    *,
+    segment_length: int | None = None,
+    horizon: int = 1,
+    autocast: Callable[[], AbstractContextManager] = nullcontext,
+    **options: Any,
+) -> Tensor:
+    """Add the gradient of `scale` times the summed cross-entropy, and return that sum.
+
+    Segments are counted back from the end, where left-padded rows line up. So a row is cut in the
+    same places in any batch, and a closing completion gets the whole horizon.
+    """
+    width = batch["input_ids"].shape[1]
+    step = segment_length or width
+    spans = [slice(max(0, end - step), end) for end in range(width, 0, -step)][::-1]
+    labelled = [bool((batch["targets"][:, span] != IGNORED).any()) for span in spans]
+    while labelled and not labelled[-1]:
+        del labelled[-1], spans[-1]
+    cache = DynamicCache() if len(spans) > 1 else None
+    held: deque[_Segment] = deque()
+    total = torch.zeros((), device=batch["input_ids"].device)
+    for index, span in enumerate(spans):
+        if len(held) == horizon:
+            held.popleft()
+        with torch.set_grad_enabled(any(labelled[index : index + horizon])), autocast():
+            loss = F.cross_entropy(
+                *logits_at_targets(model, batch, span, cache, **options), reduction="sum"
+            )
+        total += loss.detach()
+        held.append(_Segment(loss * scale if labelled[index] else None))
+        del loss
+        last = index == len(spans) - 1
+        if not last:
+            _cut(cache, held[-1].cuts)
+        # The first `horizon` segments all reach back to the start, so they share one pass.
+        if last or len(held) == horizon:
+            _send_back(held, keep_graphs=not last and horizon > 1)
+    return total
+
+
+def logits_at_targets(
+    model: nn.Module,
+    batch: dict[str, Tensor],
+    span: slice = slice(None),
+    cache: Cache | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """Logits `[N, V]` and their targets `[N]`, a few of which may be ignored ones.
+
+    The head runs only where it is needed: it can cost as much as all the layers.
+    """
+    targets, mask = batch["targets"][:, span], batch["attention_mask"]
+    wanted = targets != IGNORED
+    columns = wanted.any(dim=0).nonzero()[:, 0]
+    keep: Any
+    if not len(columns):
+        keep, targets = 1, targets[:, -1:]
+    elif 2 * wanted.sum() >= len(wanted) * len(columns):
+        keep, targets = columns, targets[:, columns]  # this form lets a windowed model skim
+    else:
+        keep, targets = wanted, targets[wanted]
+    if not mask.all():
+        options["attention_mask"] = mask[:, : span.stop]
+        options["position_ids"] = (mask.cumsum(dim=1)[:, span] - 1).clamp(min=0)
+    options |= {"use_cache": False} if cache is None else {"cache": cache}
+    logits = model(input_ids=batch["input_ids"][:, span], logits_to_keep=keep, **options).logits
+    return logits.flatten(0, -2).float(), targets.flatten()
+
+
+def _cut(value: Any, cuts: list[tuple[Tensor, Tensor]]) -> Any:
+    """Put a leaf in place of each tensor in a cache that has a graph, and note the pairs."""
+    if isinstance(value, Cache):
+        for slot in value.layers:
+            vars(slot).update(_cut(vars(slot), cuts))
+    elif isinstance(value, dict):
+        return {name: _cut(part, cuts) for name, part in value.items()}
+    elif isinstance(value, Tensor) and value.requires_grad:
+        cuts.append((value, value.detach().requires_grad_()))
+        return cuts[-1][1]
+    return value
+
+
+def _send_back(held: deque[_Segment], keep_graphs: bool) -> None:
+    if all(segment.loss is None for segment in held):
+        return
+    for segment in reversed(held):
+        pairs = [(output, leaf.grad) for output, leaf in segment.cuts if leaf.grad is not None]
+        if segment.loss is not None and segment.loss.requires_grad:
+            pairs.append((segment.loss, torch.ones_like(segment.loss)))
+        segment.loss = None
+        for _, leaf in segment.cuts:
+            leaf.grad = None
+        if pairs:
+            outputs, grads = zip(*pairs, strict=True)
+            torch.autograd.backward(outputs, grads, retain_graph=keep_graphs)
