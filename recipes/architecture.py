@@ -3,12 +3,12 @@
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from hf_state.models.configs import StackConfig
 
 
-def build_config(fields: dict[str, Any], **from_data: Any) -> StackConfig:
+def build_config(fields: dict[str, Any], **from_data: Any) -> PreTrainedConfig:
     """`fields` are those of a `config.json`, with its `model_type`, less what the data fix."""
     options = dict(fields)
     kind = options.pop("model_type", None)

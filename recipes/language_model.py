@@ -99,7 +99,7 @@ def train_language_model(
     else:
         held_out = read(eval_text, eval_split)
     encoder = train_tokenizer(training, vocab_size) if given is None else given
-    rows = {
+    rows: dict[str, Any] = {
         "train_dataset": _Windows("training", encode(training, encoder), length, stride=1),
         "eval_dataset": _Windows("held-out", encode(held_out, encoder), length, stride=length),
     }

@@ -149,7 +149,9 @@ class AttentionMixer(Mixer):
     ) -> Tensor:
         queries = _rotate(self._heads(self.q_proj(x)), *turn)
         y = F.scaled_dot_product_attention(
-            *(part.transpose(1, 2) for part in (queries, keys, values)),
+            queries.transpose(1, 2),
+            keys.transpose(1, 2),
+            values.transpose(1, 2),
             attn_mask=None if visible is None else visible[:, None],
             is_causal=visible is None,
         )

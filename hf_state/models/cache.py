@@ -19,7 +19,7 @@ class StateSlot(CacheLayerMixin):
     copy of the slot is a snapshot.
     """
 
-    _layer_type = LAYER_TYPE
+    _layer_type: str | None = LAYER_TYPE
     is_sliding = False
     supports_early_init = False
 

@@ -73,7 +73,7 @@ class SavedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     _supports_sdpa = True
 
-    def _init_weights(self, module: nn.Module) -> None:
+    def _init_weights(self, module: Any) -> None:
         if not isinstance(module, nn.Linear | nn.Embedding) and hasattr(module, "reset_parameters"):
             module.reset_parameters()
         else:
@@ -117,10 +117,12 @@ class DynamicCacheOnly(GenerationMixin):
     """Stock generation, but for refusing the caches that have no room for a state."""
 
     def _prepare_cache_for_generation(
-        self, generation_config: GenerationConfig, *args: Any, **kwargs: Any
+        self: Any, generation_config: GenerationConfig, *args: Any, **kwargs: Any
     ) -> Any:
         if (kind := generation_config.cache_implementation) not in (None, "dynamic"):
             raise ValueError(
                 f"cache_implementation={kind!r} is not supported; use the default dynamic cache."
             )
-        return super()._prepare_cache_for_generation(generation_config, *args, **kwargs)
+        return GenerationMixin._prepare_cache_for_generation(
+            self, generation_config, *args, **kwargs
+        )

@@ -84,8 +84,8 @@ class DepthMerge(nn.Module):
 class StackPreTrainedModel(SavedModel):
     config: StackConfig
     base_model_prefix = "model"
-    _no_split_modules = ("StateLayer",)
-    _skip_keys_device_placement = ("cache",)
+    _no_split_modules = ["StateLayer"]  # noqa: RUF012
+    _skip_keys_device_placement = ["cache"]  # noqa: RUF012
 
 
 class StackModel(StackPreTrainedModel):
@@ -128,7 +128,7 @@ class StackModel(StackPreTrainedModel):
         run = self._run_layers if self.merge is None else self._run_with_feedback
         states = run(hidden, cache, mask, reset, depths | {len(self.layers)})
         last = states[len(self.layers)] = self.norm(states[len(self.layers)])
-        chosen = tuple(states[d] if d in depths else None for d in range(len(self.layers) + 1))
+        chosen: Any = tuple(states[d] if d in depths else None for d in range(len(self.layers) + 1))
         return BaseModelOutputWithPast(
             last_hidden_state=last,
             cache=cache if keep_cache else None,
@@ -180,6 +180,7 @@ class StackModel(StackPreTrainedModel):
 
     def _feed_back(self, merged: Tensor, rows: Tensor, cache: Cache) -> None:
         layer: Any
+        slot: Any
         for layer, slot in zip(self.layers, cache.layers, strict=False):
             if isinstance(layer.mixer, AttentionMixer):
                 slot.state = layer.mixer.rewrite(slot.state, layer.mixer_norm(merged), rows)

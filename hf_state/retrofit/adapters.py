@@ -22,8 +22,9 @@ def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraCon
         r: The rank. `lora_alpha` defaults to twice this.
         **options: Any other argument of `peft.LoraConfig`.
     """
-    from peft import LoraConfig
+    from peft import LoraConfig, PeftModel
 
+    model = model.get_base_model() if isinstance(model, PeftModel) else model
     grafted = isinstance(model, RetrofitModel)
     if grafted and not model.name_or_path:
         warnings.warn(
@@ -32,11 +33,11 @@ def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraCon
             stacklevel=2,
         )
     linear = {
-        name: module
+        name.removesuffix(".base_layer"): module  # if it has an adapter already
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
         and re.search(r"\.\d+\.", name)
-        and not name.startswith("grafts.")
+        and not re.search(r"^grafts\.|\.lora_", name)
     }
     # One pattern for all layers keeps adapter_config.json short.
     patterns = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in linear}

@@ -15,6 +15,8 @@ from hf_state.retrofit.heads import RetrofitForCausalLM
 from hf_state.retrofit.loop import Loop
 from hf_state.retrofit.mix import Mix
 
+_TRIAL = 6  # tokens
+
 
 def retrofit(
     base: PreTrainedModel, *grafts: GraftSpec, window: int | None = None
@@ -68,7 +70,7 @@ def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
     """Refuse a model unless, driven in two pieces and looped, it gives its own logits."""
     config = backbone.config
     depth, embed = config.num_hidden_layers, backbone.get_input_embeddings()
-    ids = (torch.arange(6, device=backbone.device)[None] * 7 + 5) % config.vocab_size
+    ids = (torch.arange(_TRIAL, device=backbone.device)[None] * 7 + 5) % config.vocab_size
     loop = Loop(layers=tuple(range(depth))).build(config).to(backbone.device, backbone.dtype)
     loop.name = "probe"
     driver = Driver(backbone, layout, [loop], {loop.name: 2}, set(), [Checkpointed()] * depth)
@@ -83,7 +85,7 @@ def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
     finally:
         for module, mode in modes.items():
             module.training = mode
-    if sum(slot.get_seq_length() == ids.shape[1] for slot in cache.layers) != 2 * depth:
+    if [cache.get_seq_length(i) for i in range(len(cache.layers))].count(_TRIAL) != 2 * depth:
         raise unsupported(
             backbone, "its layers do not each keep their past in the cache, as a decoder's do"
         )

@@ -120,6 +120,9 @@ class Layout:
         lists = (name for name, m in modules if isinstance(m, nn.ModuleList) and len(m) == depth)
         if not path or (layers_path := next(lists, None)) is None:
             raise unsupported(model, "its decoder has no single list of layers")
+        causal = {m.is_causal for m in decoder.modules() if hasattr(m, "is_causal")}
+        if causal == {False}:
+            raise unsupported(model, "it is an encoder: its attention is not causal")
         if odd := [slot for slot in fresh_slots(config) if type(slot) not in _SLOT_TYPES]:
             raise unsupported(
                 model, f"its cache has a {type(odd[0]).__name__}, which cannot be replayed"
@@ -149,6 +152,7 @@ class Layout:
         modules = list(layers)
         stand_ins = [StandIn(layer, partial(visit, i)) for i, layer in enumerate(modules)]
         view = with_replaced(decoder, self.layers_path, stand_ins)
+        inputs["inputs_embeds"] = inputs["inputs_embeds"].clone()  # some decoders scale it in place
         outputs = view(**inputs, use_cache=True, return_dict=True)
         if len(calls) != len(modules):
             raise unsupported(model, "its decoder skipped a layer")
@@ -158,7 +162,7 @@ class Layout:
         """The model's own head on the decoder's `outputs`."""
         decoder = StandIn(model.get_submodule(self.decoder_path), lambda *_, **__: outputs)
         view = with_replaced(model, self.decoder_path, decoder)
-        return view(inputs_embeds=outputs.last_hidden_state, return_dict=True).logits
+        return view(inputs_embeds=outputs["last_hidden_state"], return_dict=True).logits
 
 
 def _follows(call: RecordedCall, before: RecordedCall, hidden: Tensor) -> bool:

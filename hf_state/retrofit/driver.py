@@ -100,7 +100,7 @@ class Driver:
         nested: list[Graft] = sorted(self.grafts, key=lambda graft: graft.level)
         outputs = self.layout.decode(self.backbone, step, **inputs)
         self._output_type = type(outputs)
-        return {**states, self.depth: outputs.last_hidden_state}
+        return {**states, self.depth: outputs["last_hidden_state"]}
 
     def _layer(self, calls: list[RecordedCall], index: int, hidden: Tensor, run: Run) -> Tensor:
         """The bare layer, on the cache slot of the pass that is running."""

@@ -53,7 +53,7 @@ class RetrofitForCausalLM(RetrofitModel, DynamicCacheOnly, GenerationMixin):
         )
         if start and isinstance(keep, Tensor):
             keep = keep - start
-        hidden = slice_logits_to_keep(outputs.last_hidden_state, keep)
+        hidden = slice_logits_to_keep(outputs["last_hidden_state"], keep)
         logits = driver.logits(hidden) if hidden.ndim == 3 else driver.logits(hidden[None])[0]
         loss = None
         if labels is not None:
@@ -67,7 +67,7 @@ class RetrofitForSequenceClassification(RetrofitModel):
     forward = StackForSequenceClassification.forward
 
     def _add_head(self) -> None:
-        self.score = nn.Linear(self.config.hidden_size, self.config.num_labels, bias=False)
+        self.score = nn.Linear(self.config.hidden_size, len(self.config.id2label or ()), bias=False)
 
 
 class RetrofitForTokenClassification(RetrofitModel):
@@ -75,4 +75,4 @@ class RetrofitForTokenClassification(RetrofitModel):
 
     def _add_head(self) -> None:
         self.dropout = nn.Identity()
-        self.score = nn.Linear(self.config.hidden_size, self.config.num_labels)
+        self.score = nn.Linear(self.config.hidden_size, len(self.config.id2label or ()))

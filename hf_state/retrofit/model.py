@@ -62,7 +62,7 @@ class RetrofitModel(GraftsOnlySaving):
     def _add_head(self) -> None:
         """For subclasses."""
 
-    def _init_weights(self, module: nn.Module) -> None:
+    def _init_weights(self, module: Any) -> None:
         """Grafts keep torch's own initial values, which follow their widths."""
         if hasattr(module, "reset_parameters"):
             module.reset_parameters()
@@ -119,7 +119,7 @@ class RetrofitModel(GraftsOnlySaving):
         cache = checked_cache(cache, self.config, len(tokens))
         mask = real_tokens(attention_mask, tokens, cache.get_seq_length())
         grafts, depths = self.grafts(), chosen_depths(output_hidden_states, self.config)
-        driver = Driver(self.backbone, self.layout, grafts, {}, depths, list(self.checkpoints))
+        driver = Driver(self.backbone, self.layout, grafts, {}, depths, self._checkpointed())
         windows = Windows.on(cache, driver, self.config.window) if self.config.windowed else None
 
         progress = named_slot(cache, "progress")
@@ -152,7 +152,7 @@ class RetrofitModel(GraftsOnlySaving):
         keep_cache = given or (
             self.config.use_cache is not False if use_cache is None else use_cache
         )
-        chosen = tuple(states[d] if d in depths else None for d in range(driver.depth + 1))
+        chosen: Any = tuple(states[d] if d in depths else None for d in range(driver.depth + 1))
         outputs = BaseModelOutputWithPast(
             last_hidden_state=states[driver.depth],
             cache=cache if keep_cache and not packed else None,

@@ -2,19 +2,22 @@
 
 import copy
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import cached_file
-from transformers.utils.hub import resolve_revision
+from transformers.utils.hub import DownloadKwargs, resolve_revision
 
 from hf_state.models.fingerprint import fingerprint
 from hf_state.models.pretrained import SavedModel
 from hf_state.retrofit.config import RetrofitConfig
 
 VARIANT = "grafts"  # a file name of its own, which no loader takes for a whole model
+WEIGHTS = f"model.{VARIANT}.safetensors"
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
@@ -67,17 +70,23 @@ class GraftsOnlySaving(SavedModel):
         self.config = copy.copy(config)
         self.config.base_fingerprint = expected
         self.config.base_revision = None if Path(name).is_dir() else revision and str(revision)
+        kwargs |= {"state_dict": new, "variant": VARIANT, "max_shard_size": sys.maxsize}
         try:
-            super().save_pretrained(folder, *args, state_dict=new, variant=VARIANT, **kwargs)
+            super().save_pretrained(folder, *args, **kwargs)
         finally:
             self.config = config
+        if not new:  # the stock method then writes no file
+            save_file({}, Path(folder, WEIGHTS))
 
     @classmethod
-    def from_pretrained(cls, name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Either kind of save. `base_name_or_path=` says where a base has moved to."""
+        name_or_path = pretrained_model_name_or_path
         access = {key: kwargs[key] for key in _ACCESS if key in kwargs}
-        where = {key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs} | access
-        config = kwargs.get("config")
+        where: Any = {
+            key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs
+        } | access
+        config: Any = kwargs.get("config")
         if not isinstance(config, RetrofitConfig):
             saved, _ = RetrofitConfig.get_config_dict(config or name_or_path, **where)
             if not saved.get("base_fingerprint"):
@@ -89,7 +98,7 @@ class GraftsOnlySaving(SavedModel):
             return super().from_pretrained(name_or_path, *args, **kwargs)
 
         base = AutoModelForCausalLM.from_pretrained(
-            config.base_name_or_path,
+            str(config.base_name_or_path),
             revision=config.base_revision,
             dtype=_saved_dtype(name_or_path, where),
             **access,
@@ -99,7 +108,7 @@ class GraftsOnlySaving(SavedModel):
                 f"The weights of {config.base_name_or_path} are not those that the grafts in "
                 f"{name_or_path} were saved with. Pass base_name_or_path= to name the right ones."
             )
-        weights = load_file(cached_file(name_or_path, f"model.{VARIANT}.safetensors", **where))
+        weights = load_file(str(cached_file(name_or_path, WEIGHTS, **where)))
         weights |= {f"backbone.{key}": value for key, value in base.state_dict().items()}
         config = copy.deepcopy(config)
         config.base_fingerprint = None  # the next save is whole, unless it asks again
@@ -108,11 +117,17 @@ class GraftsOnlySaving(SavedModel):
             kwargs.setdefault(
                 "generation_config", GenerationConfig.from_pretrained(name_or_path, **where)
             )
+        # The stock method looks for no adapter when it is given the weights.
+        adapter, _, options = maybe_load_adapters(
+            name_or_path, DownloadKwargs(**where), **kwargs.get("adapter_kwargs") or {}
+        )
         loaded = super().from_pretrained(
             None, *args, **{**kwargs, "config": config, "state_dict": weights}
         )
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = str(name_or_path)
+        if adapter is not None:
+            model.load_adapter(adapter, kwargs.get("adapter_name"), adapter_kwargs=options | access)
         return loaded
 
 

@@ -46,6 +46,7 @@ class WindowSlot(StateSlot):
     """`state` has the open window's `count` and `tokens` (newest last), and the `memory` and the
     grafts' state before it. `live` is the cache after it, if that has been made."""
 
+    _layer_type = None  # or it would replace `StateSlot` in every new cache
     live: Cache | None = None
 
     def reset(self) -> None:
@@ -74,18 +75,20 @@ class Windows:
     @classmethod
     def on(cls, cache: Cache, driver: Driver, window: int | None) -> "Windows":
         """One slot replaces the backbone's, so that the cache's length counts all tokens."""
-        if not isinstance(cache.layers[0], WindowSlot):
+        slot = cache.layers[0]
+        if not isinstance(slot, WindowSlot):
             if cache.get_seq_length():
                 raise ValueError(
                     "This cache was filled by a model without windows; start a new one."
                 )
-            cache.layers = [WindowSlot()]
+            slot = WindowSlot()
+            cache.layers = [slot]
         memory = next((graft for graft in driver.grafts if isinstance(graft, MemoryGraft)), None)
         if memory is not None:
             length = memory.spec.segment_length
-            return cls(driver, cache.layers[0], length, length, memory)
+            return cls(driver, slot, length, length, memory)
         assert window is not None
-        return cls(driver, cache.layers[0], window, window - window // 2, None)
+        return cls(driver, slot, window, window - window // 2, None)
 
     def skip(self, new: Embedded, mask: Tensor | None) -> None:
         """Take in tokens whose outputs nobody wants, running only what the state depends on."""
@@ -104,8 +107,8 @@ class Windows:
         state, length = self.slot.state, embeddings.shape[1]
         held = state["count"] if state else embeddings.new_zeros(len(embeddings), dtype=torch.long)
         if self.slot.live is not None and mask is None and int(held.max()) + length <= self.size:
-            tokens = torch.cat([state["tokens"], embeddings.float()], dim=1)
-            self.slot.state = {**state, "tokens": tokens, "count": held + length}
+            longer = torch.cat([state["tokens"], embeddings.float()], dim=1)
+            self.slot.state = {**state, "tokens": longer, "count": held + length}
             self.slot.length += length
             return self._feed(embeddings, self.slot.live, self._seen())
 

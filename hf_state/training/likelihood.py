@@ -4,7 +4,7 @@ A row's softmax is read as the probabilities of the next state. The labels have 
 if every likely path gives them, the hard tables' path included, so a perfect fit survives argmax.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class Likelihood(Rule):
 
     def __init__(self, target: Automaton, num_states: int) -> None:
         spec = NFSM(num_heads=1, num_states=num_states, identity_bias=4.5)
-        model = build_classifier(target, spec, intermediate_size=0)
+        model: Any = build_classifier(target, spec, intermediate_size=0)
         # States that start with firm and different labels are soon told apart.
         torch.nn.init.normal_(model.score.weight, std=0.35)
         torch.nn.init.normal_(mixer_of(model).out_proj.weight, std=0.25)
@@ -83,7 +83,8 @@ class Likelihood(Rule):
         self._uses = torch.zeros_like(self.logits())
 
     def loss(self, input_ids: Tensor, labels: Tensor) -> tuple[Tensor, float]:
-        mixer, model = mixer_of(self.model), self.model
+        model: Any = self.model
+        mixer = mixer_of(model)
         says = model.score(model.model.norm(mixer.out_proj(mixer.values[0]))).log_softmax(dim=-1)
         arcs, fits = self.logits().log_softmax(dim=-1), F.embedding(labels, says.T)
         posterior = forward_backward(_probability(arcs), _probability(fits), input_ids)

@@ -1,0 +1,164 @@
+"""`hf-state train recirculation`: the layers and α that suit a model and a text."""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import combinations
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import logging
+
+from hf_state.recipes.architecture import require_positive
+from hf_state.recipes.output import check_output_dir, saving
+from hf_state.retrofit.attach import retrofit
+from hf_state.retrofit.recirculate import Recirculate
+from hf_state.tasks.text import encode, read_text
+
+ROWS_AT_ONCE = 32  # tokens run one at a time, so only rows can fill a matrix product
+_MAX_CHARACTERS = 5_000_000
+
+
+@torch.no_grad()
+def search_recirculation(
+    *,
+    model: str,
+    text: str,
+    output_dir: Path,
+    num_layers: int = 4,
+    alphas: tuple[float, ...] = (0.1, 0.05, 0.2),
+    length: int = 64,
+    search_rows: int = 32,
+    test_rows: int = 128,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> int:
+    """Search Recirculation's layers and alpha, and test the best beside a fitted temperature.
+
+    No weight is trained. The best retrofit is saved as grafts only, whether or not it helps.
+
+    Args:
+        model: A causal LM's folder or repo id.
+        text: A text file, table or dataset. The search and the test take different rows of it.
+        output_dir: Where to save the retrofit and results.json.
+        num_layers: Every pair among this many evenly spread layers is tried.
+        alphas: The first is used to choose the layers, and the others are then tried there.
+        length: Tokens in a row.
+        search_rows: Rows that choose the layers, alpha and the temperatures.
+        test_rows: Rows that give the reported perplexities.
+        seed: Of the choice of rows.
+        overwrite: Replace a model that `output_dir` already holds.
+    """
+    require_positive(search_rows=search_rows)
+    if min(num_layers, length, test_rows) < 2 or not alphas:
+        raise ValueError("num_layers, length and test_rows must be at least 2, with some alphas.")
+    check_output_dir(output_dir, overwrite)
+    logging.disable_progress_bar()
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    separator = tokenizer.eos_token or "\n"
+    whole = read_text(text, split="train", separator=separator, max_characters=_MAX_CHARACTERS)
+    search, test = _draw(encode(whole, tokenizer), length, [search_rows, test_rows], seed)
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+
+    tried: dict[Recirculate, float] = {}
+
+    def best_after(specs: list[Recirculate]) -> Recirculate:
+        for spec in specs:
+            tried[spec] = float(_losses(retrofit(base, spec), search, [1.0]).mean().exp())
+            print(f"{_name(spec)}: {tried[spec]:.2f} on the search rows", flush=True)
+        return min(tried, key=tried.__getitem__)
+
+    pairs = combinations(_spread(base.config.num_hidden_layers, num_layers), 2)
+    best = best_after([Recirculate(source=s, target=t, alpha=alphas[0]) for t, s in pairs])
+    best = best_after(
+        [Recirculate(source=best.source, target=best.target, alpha=alpha) for alpha in alphas[1:]]
+    )
+    models, losses = {"base": base, "recirculated": retrofit(base, best)}, {}
+    temperatures = {name: fit_temperature(each, search) for name, each in models.items()}
+    for name, each in models.items():
+        pair = _losses(each, test, [1.0, temperatures[name]])
+        losses[name], losses[f"{name}, fitted temperature"] = pair
+    table = {name: _compare(rows, losses["base"]) for name, rows in losses.items()}
+    print(f"\nBest: {_name(best)}. On {test_rows} other rows of {length} tokens:")
+    for name, row in table.items():
+        print("{:33}{perplexity:8.2f}  {change:+.2%} ± {error:.2%}".format(name, **row))
+
+    results = {
+        "search": [spec.to_dict() | {"perplexity": value} for spec, value in tried.items()],
+        "temperatures": temperatures,
+        "test": table,
+    }
+    with saving(output_dir, overwrite) as folder:
+        models["recirculated"].save_pretrained(folder, grafts_only=True)
+        tokenizer.save_pretrained(folder)
+        (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    print(f"Saved in {output_dir}.")
+    return 0
+
+
+def fit_temperature(model: PreTrainedModel, rows: Tensor) -> float:
+    """The temperature of least loss, by Newton's method: the loss is convex in its inverse."""
+    batches, inverse = list(_predictions(model, rows)), 1.0
+    for _ in range(10):
+        slope = curvature = 0.0
+        for logits, targets in (row for batch in batches for row in zip(*batch, strict=True)):
+            chances = (inverse * logits).softmax(dim=-1)
+            centred = logits - (chances * logits).sum(dim=-1, keepdim=True)
+            slope -= float(centred.gather(-1, targets[:, None]).sum())
+            curvature += float((chances * centred.square()).sum())
+        step = min(max(slope / curvature, -inverse), inverse / 2)
+        inverse -= step
+        if abs(step) < 1e-3:
+            break
+    return 1 / inverse
+
+
+def _predictions(model: PreTrainedModel, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for batch in rows.to(model.device).split(ROWS_AT_ONCE):
+        yield model(batch[:, :-1]).logits, batch[:, 1:]
+
+
+def _losses(model: PreTrainedModel, rows: Tensor, temperatures: list[float]) -> Tensor:
+    """Each row's mean loss at each temperature, `[temperatures, rows]`."""
+    losses = [
+        [float(F.cross_entropy(logits / temperature, targets)) for temperature in temperatures]
+        for batch in _predictions(model, rows)
+        for logits, targets in zip(*batch, strict=True)
+    ]
+    return torch.tensor(losses).T
+
+
+def _compare(losses: Tensor, base: Tensor) -> dict[str, float]:
+    """The error is half a 95% interval of the change, paired by row."""
+    gaps = losses - base
+    return {
+        "perplexity": math.exp(losses.mean()),
+        "change": math.expm1(gaps.mean()),
+        "error": 1.96 * float(gaps.std()) / math.sqrt(len(gaps)),
+    }
+
+
+def _draw(tokens: Tensor, length: int, counts: list[int], seed: int) -> tuple[Tensor, ...]:
+    if len(tokens) < (needed := length * sum(counts)):
+        raise ValueError(
+            f"The text has {len(tokens):,} tokens, and the rows need {needed:,}; give more text, "
+            "or lower --search_rows, --test_rows or --length."
+        )
+    rows = tokens.unfold(0, length, length)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
+    return rows[order[: sum(counts)]].split(counts)
+
+
+def _spread(depth: int, count: int) -> list[int]:
+    """The middles of `count` equal runs of layers."""
+    if depth < 2:
+        raise ValueError("Recirculation needs a model of at least two layers.")
+    return sorted({int((i + 0.5) * depth / count) for i in range(count)})
+
+
+def _name(spec: Recirculate) -> str:
+    return f"source {spec.source}, target {spec.target}, alpha {spec.alpha:g}"

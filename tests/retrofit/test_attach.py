@@ -1,0 +1,151 @@
+"""`retrofit` as users meet it: mistakes, repeated calls, and the stock tools."""
+
+import pytest
+import torch
+from backbones import STOCK, backbone, grafted
+from contract import CLOSE, VOCAB, tokens
+from peft import get_peft_model
+from torch.testing import assert_close
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    Trainer,
+    TrainingArguments,
+    pipeline,
+)
+
+import hf_state as hs
+from hf_state.tasks import build_tokenizer
+
+MIX = hs.Mix(hs.DeltaProduct(num_heads=2, head_dim=4), layers=[1])
+
+
+def untouched(model):
+    """What a failed call must leave as it was."""
+    modules = [
+        (
+            name,
+            type(m),
+            m.training,
+            len(m._forward_hooks),
+            len(m._forward_pre_hooks),
+            sorted(vars(m)),
+        )
+        for name, m in model.named_modules()
+    ]
+    weights = [(p.requires_grad, p.tolist()) for p in model.parameters()]
+    return modules, weights, model.config.to_dict(), model.config._attn_implementation
+
+
+def bert(auto):
+    return auto.from_config(AutoConfig.for_model("bert", **STOCK, intermediate_size=8))
+
+
+def flex():
+    base = backbone()
+    base.set_attn_implementation("flex_attention")
+    return base
+
+
+def t5():
+    config = AutoConfig.for_model("t5", vocab_size=VOCAB, d_model=8, d_ff=8, num_layers=1)
+    return AutoModelForSeq2SeqLM.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("base", "grafts", "window", "cause"),
+    [
+        (backbone, lambda: [MIX, hs.Loop(layers=[2, 3])], None, "layer 3 is out of range"),
+        (backbone, lambda: [hs.Mix(hs.NFSM(), layers=[-1])], None, "layer -1 is out of range"),
+        (backbone, lambda: [hs.Feedback(source=1, target=1)], None, "must be deeper"),
+        (backbone, lambda: [hs.Recirculate(source=0, target=1)], None, "must be deeper"),
+        (backbone, lambda: [hs.Loop(layers=[0, 2])], None, "consecutive"),
+        (backbone, lambda: [hs.NFSM()], None, "Expected something like"),
+        (backbone, lambda: [MIX], 33, "position limit"),
+        (backbone, lambda: [hs.Memory(segment_length=20)], None, "shorten segment_length"),
+        (flex, lambda: [MIX], None, "flex_attention"),
+        (t5, lambda: [MIX], None, "decoder-only"),
+        (lambda: bert(AutoModel), lambda: [MIX], None, "decoder-only"),
+        (lambda: bert(AutoModelForCausalLM), lambda: [MIX], None, "it is an encoder"),
+        (
+            lambda: backbone("hf_state_feedback"),
+            lambda: [hs.Recirculate(source=1, target=0)],
+            None,
+            "Feedback architecture",
+        ),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_the_base_untouched(base, grafts, window, cause):
+    base = base().train()
+    before = untouched(base)
+    with pytest.raises(ValueError, match=cause):
+        hs.retrofit(base, *grafts(), window=window)
+    assert untouched(base) == before
+
+
+def test_the_base_goes_on_working_alone():
+    base, ids = backbone(), tokens()
+    before, logits = untouched(base), base(ids).logits
+    model = hs.retrofit(base, MIX, hs.Loop(layers=[1]), window=6)
+    model(ids)
+    assert untouched(base) == before
+    assert torch.equal(base(ids).logits, logits)
+
+
+def test_a_retrofit_takes_more_grafts_and_keeps_its_own(tmp_path):
+    first, ids = grafted(MIX, window=6), tokens()
+    second = hs.retrofit(first, hs.Loop(layers=[1]))
+    assert [spec.kind for spec in second.config.grafts] == ["mix", "loop"]
+    assert [spec.kind for spec in first.config.grafts] == ["mix"]
+    second.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_close(loaded(ids).logits, first(ids).logits, **CLOSE)
+
+
+def test_a_model_with_an_adapter_is_refused():
+    base = backbone()
+    with pytest.raises(ValueError, match="Merge an adapter first"):
+        hs.retrofit(get_peft_model(base, hs.lora_config(base)), MIX)
+
+
+@pytest.mark.parametrize(
+    "auto", [AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification]
+)
+def test_every_head_loads(auto, tmp_path):
+    source, ids = grafted(MIX), tokens()
+    source.save_pretrained(tmp_path / "lm")
+    model = auto.from_pretrained(tmp_path / "lm", num_labels=3)
+    expected = source.base_model(ids).last_hidden_state
+    assert_close(model.base_model(ids).last_hidden_state, expected)
+    assert model(ids)[0].shape[-1] == (16 if auto is AutoModel else 3)
+    model.save_pretrained(tmp_path / "head")
+    assert torch.equal(auto.from_pretrained(tmp_path / "head")(ids)[0], model(ids)[0])
+
+
+def test_pipeline(tmp_path):
+    model, tokenizer = grafted(MIX, window=4), build_tokenizer([f"w{i}" for i in range(VOCAB - 1)])
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    expected = model.generate(torch.tensor([[3, 4, 5, 6, 7]]), **options)[0].tolist()
+    generate = pipeline("text-generation", str(tmp_path))
+    (result,) = generate("w3 w4 w5 w6 w7", return_tensors=True, **options)
+    assert result["generated_token_ids"] == expected
+
+
+def test_trainer_trains_evaluates_and_resumes(tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in tokens(4)]
+    args = TrainingArguments(
+        tmp_path, max_steps=6, save_steps=3, learning_rate=0.01, disable_tqdm=True, use_cpu=True
+    )
+    whole, resumed = (Trainer(grafted(MIX), args, train_dataset=rows) for _ in range(2))
+    resumed.model.load_state_dict(whole.model.state_dict())
+    before = whole.evaluate(rows)["eval_loss"]
+    whole.train()
+    assert whole.evaluate(rows)["eval_loss"] < before - 0.1
+    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-3")
+    assert_close(resumed.model.state_dict(), whole.model.state_dict())

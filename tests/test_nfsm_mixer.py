@@ -1,0 +1,79 @@
+"""The NFSM layer against the paper's equations, one token at a time."""
+
+import pytest
+import torch
+from contract import randomised
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import hf_state as hs
+from hf_state.mixers import nfsm
+
+
+def serial(mixer, x):
+    """A one-hot state times hard tables, whose used row is a softmax in the backward pass."""
+    logits = (mixer.transition(x) + mixer.bias).split([k * k for k in mixer.sizes], dim=-1)
+    heads = []
+    for size, flat, values in zip(mixer.sizes, logits, mixer.values, strict=True):
+        one_hot = torch.eye(size)
+        state, outputs = one_hot[0].expand(len(x), -1), []
+        for theta in flat.unflatten(-1, (size, size)).unbind(dim=1):
+            soft = theta.softmax(-1)
+            table = one_hot[theta.argmax(-1)] + (soft - soft.detach())
+            state = torch.einsum("bi,bij->bj", state, table)
+            outputs.append(state @ values[:size])
+        heads.append(torch.stack(outputs, dim=1))
+    return mixer.out_proj(torch.cat(heads, dim=-1))
+
+
+@pytest.mark.parametrize("sizes", [(2,), (3, 7, 7, 2), (256,)], ids=str)
+@pytest.mark.parametrize("at_once", [nfsm.LOGITS_AT_ONCE, 1])
+def test_outputs_and_gradients_follow_the_equations(sizes, at_once, monkeypatch):
+    monkeypatch.setattr(nfsm, "LOGITS_AT_ONCE", at_once)
+    spec = hs.NFSM(num_heads=len(sizes), num_states=sizes, head_dim=3, identity_bias=0.3)
+    mixer, x = randomised(spec.build(5)), torch.randn(2, 11, 5, requires_grad=True)
+    y, expected = mixer(x)[0], serial(mixer, x)
+    assert_close(y, expected)
+    inputs, weights = (x, *mixer.parameters()), torch.randn_like(y)
+    assert_close(
+        torch.autograd.grad(y, inputs, weights), torch.autograd.grad(expected, inputs, weights)
+    )
+    with torch.no_grad():
+        y, state = mixer(x)
+        assert_close(y, expected)
+        assert_close(mixer.advance(x), state)
+
+
+class Largest(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        sizes = [part.numel() for part in tree_leaves(result) if isinstance(part, torch.Tensor)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+def test_the_logits_of_a_long_sequence_are_never_held(monkeypatch):
+    monkeypatch.setattr(nfsm, "LOGITS_AT_ONCE", 2**15)
+    mixer, x = hs.NFSM(num_heads=2, num_states=32, head_dim=2).build(4), torch.randn(1, 256, 4)
+    saved, logits = {}, x.shape[1] * 2 * 32 * 32
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t):
+        mixer(x)[0].sum().backward()
+    assert largest.size <= 2**15 < logits
+    assert sum(saved.values()) < 4 * logits / 4
+
+
+def test_gumbel_noise_samples_the_softmax_in_training_only():
+    mixer = hs.NFSM(num_heads=1, num_states=3, identity_bias=1.0, gumbel_noise=0.5).build(2)
+    x = torch.zeros(20_000, 1, 2)
+    with torch.no_grad():
+        shares = mixer.train()(x)[1]["heads"].mean(dim=(0, 1))
+        assert_close(shares, torch.tensor([2.0, 0, 0]).softmax(0), atol=0.01, rtol=0)
+        assert mixer.eval()(x)[1]["heads"][..., 0].all()
