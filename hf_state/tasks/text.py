@@ -3,7 +3,7 @@
 import glob
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,11 @@ MIN_VOCAB_SIZE = 257  # every byte, and END_OF_TEXT
 _TABLES: dict[str, dict[str, Any]] = {
     ".jsonl": {"path": "json"},
     ".json": {"path": "json"},
-    ".csv": {"path": "csv", "converters": {"text": str}},
+    ".csv": {
+        "path": "csv",
+        "converters": dict.fromkeys(("text", "prompt", "completion"), str),
+        "na_filter": False,  # "NA" and "null" are words too
+    },
     ".parquet": {"path": "parquet"},
 }
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>.+))?")
@@ -32,24 +36,43 @@ def read_text(source: str, *, split: str, separator: str, max_characters: int) -
     A dataset is a folder or a Hub name, with its subset after a colon. It is streamed, so only
     what is used is fetched. `separator` follows each row.
     """
-    path = Path(source)
-    if path.is_file() and path.suffix.lower() not in _TABLES:
+    if _is_plain(source):
         try:
-            with path.open(encoding="utf-8-sig") as file:
+            with Path(source).open(encoding="utf-8-sig") as file:
                 text = file.read(max_characters)
         except UnicodeDecodeError:
             raise ValueError(f"{source} is not UTF-8 text; save it as UTF-8.") from None
     else:
         joined = io.StringIO()
-        for row in _rows(source, split):
-            if row.strip():
-                joined.write(row + separator)
+        for row in _rows(source, split, [("text",)]):
+            joined.write(row["text"] + separator)
             if joined.tell() >= max_characters:
                 break
         text = joined.getvalue()[:max_characters]
     if not text.strip():
         raise ValueError(f"{source} holds no text.")
     return text
+
+
+def read_rows(source: str, *, split: str, max_characters: int) -> list[dict[str, str]]:
+    """Rows of `text`, or of `prompt` and `completion`, from any source that `read_text` takes.
+
+    A text file, or a very long `text`, gives several rows of whole lines.
+    """
+    found: Iterable[dict[str, str]]
+    if _is_plain(source):
+        whole = read_text(source, split=split, separator="", max_characters=max_characters)
+        found = [{"text": whole}]
+    else:
+        found = _rows(source, split, [("prompt", "completion"), ("text",)])
+    rows: list[dict[str, str]] = []
+    for row in found:
+        rows += [{"text": piece} for piece in _pieces(row["text"])] if "text" in row else [row]
+        if (max_characters := max_characters - sum(map(len, row.values()))) <= 0:
+            break
+    if not rows:
+        raise ValueError(f"{source} holds no text.")
+    return rows
 
 
 def train_tokenizer(text: str, vocab_size: int) -> "PreTrainedTokenizerBase":
@@ -85,7 +108,12 @@ def _pieces(text: str) -> Iterator[str]:
     return map("".join, iter(partial(io.StringIO(text).readlines, _CHARACTERS_AT_ONCE), []))
 
 
-def _rows(source: str, split: str) -> Iterator[str]:
+def _is_plain(source: str) -> bool:
+    return Path(source).is_file() and Path(source).suffix.lower() not in _TABLES
+
+
+def _rows(source: str, split: str, forms: list[tuple[str, ...]]) -> Iterator[dict[str, str]]:
+    """Each row in the first of `forms` whose last column it fills. Blank rows are left out."""
     from datasets import load_dataset
 
     path = Path(source)
@@ -104,10 +132,13 @@ def _rows(source: str, split: str) -> Iterator[str]:
         )
     try:
         for row in load_dataset(**options, split=split, streaming=True):
-            if "text" not in row:
-                raise ValueError(f"A column must be named `text`; there are {', '.join(row)}.")
-            if not isinstance(row["text"], str | None):
-                raise ValueError(f"`text` must hold strings, not {type(row['text']).__name__}.")
-            yield row["text"] or ""
+            if not (present := [form for form in forms if all(name in row for name in form)]):
+                wanted = ", or ".join("`" + "` and `".join(form) + "`" for form in forms[::-1])
+                raise ValueError(f"A column must be named {wanted}; there are {', '.join(row)}.")
+            for name in (name for form in present for name in form):
+                if not isinstance(row[name], str | None):
+                    raise ValueError(f"`{name}` must hold strings, not {type(row[name]).__name__}.")
+            if filled := [form for form in present if (row[form[-1]] or "").strip()]:
+                yield {name: row[name] or "" for name in filled[0]}
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {source}. {error}") from error

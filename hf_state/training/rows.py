@@ -98,7 +98,7 @@ def _read(given: Any, labels: str | None, tokenizer: Callable[[], Any]) -> Row:
         columns |= _tokenised(columns, tokenizer)
     if labels == "state_labels" and labels not in columns:
         raise ValueError("The state losses need rows with `input_ids` and `state_labels`.")
-    names = [name for name in ("input_ids", labels) if name and name in columns]
+    names = [name for name in ("input_ids", labels, "attention_mask") if name and name in columns]
     row = {name: torch.as_tensor(columns[name], dtype=torch.long) for name in names}
     for name, column in row.items():
         rank = 2 if name == "state_labels" else 1
@@ -107,8 +107,8 @@ def _read(given: Any, labels: str | None, tokenizer: Callable[[], Any]) -> Row:
                 f"A row's `{name}` must have shape {'[tokens, heads]' if rank == 2 else '[tokens]'}"
                 f", as long as its `input_ids`, not {list(column.shape)}."
             )
-    if "attention_mask" in columns:
-        real = torch.as_tensor(columns["attention_mask"], dtype=torch.bool)
+    if "attention_mask" in row:
+        real = row.pop("attention_mask").bool()
         row = {name: column[real] for name, column in row.items()}
     if "labels" in row and torch.equal(row["labels"], row["input_ids"]):
         del row["labels"]

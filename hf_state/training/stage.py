@@ -73,7 +73,7 @@ class Stage(Spec):
     steps: int
     loss: Literal["next_token", "state", "soft_state", "attention"] = "next_token"
     dataset: str | None = None
-    trains: Literal["grafts", "all"] | tuple[str, ...] = "grafts"
+    trains: str | tuple[str, ...] = "grafts"
     frozen: tuple[str, ...] = ()
     lora_rank: int | None = None
     learning_rate: float | None = None
@@ -99,6 +99,10 @@ class Stage(Spec):
                 )
         if not isinstance(self.retention, Retention):
             self.require_at_least(0, "retention")
+        if isinstance(self.trains, str) and self.trains not in ("grafts", "all"):
+            raise ValueError(
+                f"Stage.trains must be 'grafts', 'all' or a list of patterns, not {self.trains!r}."
+            )
         if self.horizon > 1 and self.segment_length is None:
             raise ValueError("Stage.horizon counts segments, so it needs a segment_length.")
         if self.loss != "next_token" and (self.segment_length or self.passes):

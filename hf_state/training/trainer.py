@@ -43,7 +43,9 @@ class StageTrainer(Trainer):
         self.network, self.stage, self.retainer = model, stage, retainer
         self.record, self.dropout = record, dropout
         self.trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._turn, self._saved = 0, checkpoints.last_checkpoint(Path(str(args.output_dir)))
+        self._turn = 0  # counts this device's batches
+        self._idle_steps = 0
+        self._saved = checkpoints.last_checkpoint(Path(str(args.output_dir)))
 
     def get_batch_samples(
         self, epoch_iterator: Iterator, num_batches: int, device: torch.device
@@ -52,7 +54,14 @@ class StageTrainer(Trainer):
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         count = torch.tensor(sum(map(_count, batches)), device=device)
         self._turn = self.state.global_step * self.args.gradient_accumulation_steps
-        return batches, int(self.accelerator.reduce(count, "sum"))
+        total = int(self.accelerator.reduce(count, "sum"))
+        self._idle_steps += not total
+        if self._idle_steps == self.stage.steps:
+            raise ValueError(
+                f"Stage {len(self.record['stages'])} had nothing to predict: its rows are empty, "
+                "or all their labels are -100."
+            )
+        return batches, total
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """A step may take many backward passes, and some never call the model. DDP allows neither,

@@ -1,0 +1,43 @@
+"""Perplexity on a fixed sample of rows, scored as the next-token loss scores them."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+from transformers import DynamicCache
+
+from hf_state.training.rows import IGNORED, Row, Rows, collate
+from hf_state.training.truncation import logits_at_targets
+
+TOKENS_AT_ONCE = 1024  # their logits take 200 MB with a vocabulary of 50,000
+
+
+def sample(source: Any, tokenizer: Any, count: int, length: int) -> list[Row]:
+    """Up to `count` distinct rows or spans of them. They are the same under every seed of a run."""
+    drawn = Rows(
+        source,
+        count,
+        labels="labels",
+        length=lambda _: length,
+        tokenizer=lambda: tokenizer,
+        seed=(),
+    )
+    rows = (drawn[index] for index in range(count))
+    return list({tuple(row["input_ids"].tolist()): row for row in rows}.values())
+
+
+@torch.no_grad()
+def perplexity(model: Any, rows: list[Row]) -> tuple[float, int]:
+    """Of a model in eval mode, and the number of tokens that it was taken over."""
+    total, count = torch.zeros((), dtype=torch.float64), 0
+    for row in rows:
+        batch = {name: part.to(model.device) for name, part in collate([row], "next_token").items()}
+        cache = DynamicCache(config=model.config)
+        for start in range(0, batch["targets"].shape[1], TOKENS_AT_ONCE):
+            span = slice(start, start + TOKENS_AT_ONCE)
+            logits, targets = logits_at_targets(model, batch, span, cache)
+            total += F.cross_entropy(logits, targets, reduction="sum").cpu()
+            count += int((targets != IGNORED).sum())
+    if not count:
+        raise ValueError("The text to measure on has nothing to predict; give more of it.")
+    return float((total / count).exp()), count

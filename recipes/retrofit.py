@@ -1,0 +1,214 @@
+"""`hf-state train retrofit-text`: any causal LM, grafts, window and stages, on a user's text."""
+
+import json
+import shutil
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, set_seed
+from transformers.utils import logging
+
+from hf_state.recipes.architecture import require_positive
+from hf_state.recipes.language_model import HELD_OUT_SHARE, _public_name
+from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.retrofit.attach import retrofit
+from hf_state.retrofit.graft import GraftSpec
+from hf_state.tasks.text import read_rows
+from hf_state.training.perplexity import perplexity, sample
+from hf_state.training.stage import Stage
+from hf_state.training.staged import train
+
+CHECKPOINTS = "checkpoints"
+
+
+def train_retrofit(
+    *,
+    base: str,
+    text: str,
+    output_dir: Path,
+    stages: list[dict[str, Any]],
+    grafts: list[dict[str, Any]] | None = None,
+    window: int | None = None,
+    datasets: dict[str, str] | None = None,
+    eval_text: str | None = None,
+    eval_split: str = "test",
+    eval_rows: int = 32,
+    eval_length: int = 512,
+    baseline: bool = False,
+    max_characters: int = 20_000_000,
+    max_steps: int | None = None,
+    training: dict[str, Any] | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> int:
+    """Graft onto a pretrained model, train it in stages, and save it whole, with a card.
+
+    If a run is stopped, the same command resumes it.
+
+    Args:
+        base: A causal LM with its tokenizer, as a folder or a repo id.
+        text: A text file; a .jsonl, .csv or .parquet file with `text`, or with `prompt` and
+            `completion`; or such a dataset, as a folder or as OWNER/NAME[:SUBSET].
+        output_dir: The folder to save in.
+        stages: The fields of each `Stage`.
+        grafts: The fields of each graft, with its `type`.
+        window: The most tokens that the backbone sees at once.
+        datasets: More sources like `text`, by a name that a stage or its retention can give.
+        eval_text: What to measure perplexity on. By default the last 5%% of `text` is held out.
+        eval_split: The split to read if `eval_text` is a dataset.
+        eval_rows: How many rows, or spans of long ones, to measure on.
+        eval_length: The most tokens in each.
+        baseline: Also train and measure LoRA alone, with the same window, steps and rows.
+        max_characters: Read no more than this of each source.
+        max_steps: No stage takes more steps than this.
+        training: Fields of transformers' `TrainingArguments`. `--training.bf16 true` sets one.
+        seed: Of the new weights and the order of the rows.
+        overwrite: Replace a model that `output_dir` already holds.
+    """
+    require_positive(eval_rows=eval_rows, eval_length=eval_length, max_characters=max_characters)
+    plans = {"retrofit": [GraftSpec.parse(graft) for graft in grafts or ()]}
+    schedule = {"retrofit": capped([Stage.parse(stage) for stage in stages], max_steps)}
+    if baseline:
+        plans["lora_alone"], schedule["lora_alone"] = [], _lora_alone(schedule["retrofit"])
+    if "train" in (datasets or {}):
+        raise ValueError("`train` is the name of --text; give the other dataset another.")
+    check_output_dir(output_dir, overwrite)
+    checkpoints = output_dir / CHECKPOINTS
+    resumed = any(checkpoints.glob("*/stage-*/checkpoint-*"))
+    args = {name: _arguments(checkpoints / name, seed, training or {}) for name in plans}
+
+    read = partial(read_rows, max_characters=max_characters)
+    sources = {"train": text, **(datasets or {})}
+    data = {name: read(source, split="train") for name, source in sources.items()}
+    if eval_text is None:
+        data["train"], held_out = _hold_out(data["train"])
+    else:
+        held_out = read(eval_text, split=eval_split)
+    backbone, tokenizer = load_base(base)
+    bare = retrofit(backbone, window=window).to(args["retrofit"].device)
+    limit = None if bare.config.windowed else getattr(backbone.config, "max_position_embeddings", 0)
+    rows = sample(held_out, tokenizer, eval_rows, min(eval_length, limit or eval_length))
+    retrofit(backbone, *plans["retrofit"], window=window)  # refuses bad grafts before the work
+    score, count = perplexity(bare, rows)
+    del bare, backbone
+    results: dict[str, Any] = {"base": {"perplexity": score}}
+
+    for name, specs in plans.items():
+        set_seed(seed)
+        network = retrofit(load_base(base)[0], *specs, window=window)
+        start = time.process_time()
+        train(network, data, args[name], stages=schedule[name], tokenizer=tokenizer)
+        seconds = None if resumed else time.process_time() - start
+        results[name] = {"perplexity": perplexity(network, rows)[0], "cpu_seconds": seconds}
+        if name == "retrofit":
+            model = network
+    if not args["retrofit"].should_save:
+        return 0
+
+    settings = {
+        "base": _public_name(base),
+        "text": _public_name(text),
+        "eval_text": _public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
+        "window": window,
+        "grafts": [spec.to_dict() for spec in plans["retrofit"]],
+        "stages": [stage.to_dict() for stage in schedule["retrofit"]],
+        "training": training or {},
+        "seed": seed,
+        "device": model.device.type,
+        "threads": torch.get_num_threads(),
+    }
+    report = {"models": results, "eval_rows": len(rows), "eval_tokens": count}
+    with saving(output_dir, overwrite) as folder:
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        (folder / "results.json").write_text(json.dumps(report | settings, indent=2) + "\n")
+        write_card(folder, "retrofit", card_metadata(base), settings=settings, **report)
+    for arguments in args.values():
+        shutil.rmtree(str(arguments.output_dir), ignore_errors=True)
+    if checkpoints.is_dir() and not any(checkpoints.iterdir()):
+        checkpoints.rmdir()
+    print(f"Perplexity over {count:,} held-out tokens:")
+    for name, result in results.items():
+        print(f"  {name:10} {result['perplexity']:9.2f}")
+    print(f"Saved in {output_dir}.")
+    return 0
+
+
+def load_base(name: str) -> tuple[Any, Any]:
+    """A causal LM in float32, where small updates are not rounded away, and its tokenizer."""
+    logging.disable_progress_bar()
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False
+        )
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot load {name} as a causal LM with a tokenizer. {error}") from error
+    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no tokenizer; save one beside the model.")
+    return model, tokenizer
+
+
+def capped(stages: list[Stage], max_steps: int | None) -> list[Stage]:
+    if max_steps is None:
+        return stages
+    require_positive(max_steps=max_steps)
+    return [replace(stage, steps=min(stage.steps, max_steps)) for stage in stages]
+
+
+def card_metadata(base: str) -> dict[str, Any]:
+    lineage = {} if Path(base).exists() else {"base_model": base}
+    return {"pipeline_tag": "text-generation", "tags": ["hf_state"], **lineage}
+
+
+def _lora_alone(stages: list[Stage]) -> list[Stage]:
+    """Every stage trains the adapter of the last one that has any, at that one's learning rate."""
+    adapted = [stage for stage in stages if stage.lora_rank]
+    if not adapted or any(
+        stage.loss != "next_token" or (stage._retention and stage._retention.loss == "write")
+        for stage in stages
+    ):
+        raise ValueError(
+            "--baseline needs a stage with a lora_rank, and no loss that needs grafts; "
+            "pass --no_baseline."
+        )
+    lora: Any = {name: getattr(adapted[-1], name) for name in ("lora_rank", "learning_rate")}
+    plain: Any = {"trains": "grafts", "frozen": (), "passes": None, "gradient_passes": None}
+    return [replace(stage, **lora, **plain) for stage in stages]
+
+
+def _arguments(folder: Path, seed: int, fields: dict[str, Any]) -> TrainingArguments:
+    if own := sorted(fields.keys() & {"output_dir", "seed", "max_steps"}):
+        raise ValueError(f"Give {own[0]} as --{own[0]}, not under `training`.")
+    defaults: dict[str, Any] = {
+        "learning_rate": 1e-3,
+        "logging_steps": 10,
+        "save_steps": 50,
+        "save_total_limit": 1,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+        "use_cpu": not torch.accelerator.is_available(),
+    }
+    try:
+        return TrainingArguments(str(folder), seed=seed, **defaults | fields)
+    except TypeError as error:
+        raise ValueError(f"Bad value under `training`: {error}.") from None
+
+
+def _hold_out(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """The last share of the characters. Text may be cut for it, and a prompt may not."""
+    wanted = HELD_OUT_SHARE * sum(len(part) for row in rows for part in row.values())
+    kept, held_out = list(rows), []
+    while wanted > 0:
+        row = kept.pop()
+        if "text" in row and (cut := len(row["text"]) - round(wanted + 0.5)) > 0:
+            kept.append({"text": row["text"][:cut]})
+            row = {"text": row["text"][cut:]}
+        held_out.append(row)
+        wanted -= sum(map(len, row.values()))
+    if not kept:
+        raise ValueError("There are too few rows to hold any out; give more, or --eval_text.")
+    return kept, held_out

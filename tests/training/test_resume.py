@@ -1,0 +1,143 @@
+"""A staged run that is stopped, and one that is shared between processes."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from backbones import grafted
+from torch.testing import assert_close
+from transformers import TrainerCallback, TrainingArguments
+
+import hf_state as hs
+
+ROWS = [{"input_ids": [3 + (i * i + n) % 20 for i in range(n)]} for n in (9, 14, 6, 11, 13)]
+RETENTION = hs.Retention(num_rows=3, length=5, batch_size=1)
+# Dropout, the loop's draws, the samples and the adapter's start all use random numbers.
+STAGES = [
+    hs.Stage(steps=3, length=7, frozen=["*.select_proj.*"]),
+    hs.Stage(steps=4, lora_rank=2, segment_length=6, horizon=2, retention=RETENTION),
+    hs.Stage(steps=3, trains="all", length=7, retention=RETENTION),
+]
+
+
+class Killed(Exception):
+    pass
+
+
+class At(TrainerCallback):
+    def __init__(self, stage, step, action):
+        self.when, self.action = (f"stage-{stage}", step), action
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if (Path(args.output_dir).name, state.global_step + 1) == self.when:
+            self.action(model)
+
+
+def kill(model):
+    raise Killed
+
+
+def fresh(graft_seed=0):
+    torch.manual_seed(0)
+    mix = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[0])
+    model = grafted(mix, hs.Loop(layers=[1], passes=2, min_passes=1), family="gpt2")
+    model.grafts()[0].at["0"].select_proj.weight.data += graft_seed
+    return model
+
+
+def train(folder, *callbacks, model=None, stages=STAGES, rows=ROWS, **options):
+    defaults = {"save_steps": 2, "save_total_limit": 1, "per_device_train_batch_size": 2}
+    args = TrainingArguments(
+        folder, learning_rate=1e-2, disable_tqdm=True, use_cpu=True, **defaults | options
+    )
+    trained = hs.train(model or fresh(), rows, args, stages=stages, callbacks=list(callbacks))
+    return trained.state_dict()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), save_strategy="no")
+
+
+@pytest.mark.parametrize(("stage", "step"), [(1, 3), (2, 1), (2, 4), (3, 3)])
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path, unbroken, stage, step):
+    with pytest.raises(Killed):
+        train(tmp_path, At(stage, step, kill))
+    resumed = train(tmp_path, At(1, 1, kill), model=fresh(graft_seed=1))
+    assert_close(resumed, unbroken, atol=0, rtol=0)
+
+
+def test_a_finished_run_is_only_loaded(tmp_path, unbroken):
+    train(tmp_path)
+    assert_close(train(tmp_path, At(3, 3, kill)), unbroken, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text('{"global_st')])
+def test_a_checkpoint_that_was_cut_short_is_passed_over(tmp_path, damage):
+    options = {"stages": [hs.Stage(steps=5)], "gradient_accumulation_steps": 2}
+    expected = train(tmp_path, save_total_limit=2, **options)
+    damage(tmp_path / "stage-1/checkpoint-5/trainer_state.json")
+    (tmp_path / "stage-1/checkpoint-5/trained.safetensors").write_text("cut")
+    assert_close(train(tmp_path, At(1, 4, kill), **options), expected, atol=0, rtol=0)
+
+
+def test_another_runs_checkpoints_are_neither_used_nor_lost(tmp_path):
+    stages, other = STAGES[:1], fresh()
+    other.lm_head.weight.data += 1
+    train(tmp_path, stages=stages)
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    for what, change in {
+        "stages": {"stages": [hs.Stage(steps=3, length=7)]},
+        "seed": {"seed": 1},
+        "data": {"rows": ROWS[::-1]},
+        "weights": {"model": other},
+    }.items():
+        with pytest.raises(FileExistsError, match=f"differs in its {what}"):
+            train(tmp_path, **{"stages": stages, **change})
+    assert files == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+
+def poison_loss(model):
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * torch.nan)
+
+
+def poison_gradient(model):
+    model.grafts()[0].at["0"].gate.gate.register_hook(lambda grad: grad * torch.nan)
+
+
+@pytest.mark.parametrize(("poison", "what"), [(poison_loss, "loss"), (poison_gradient, "gradient")])
+def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, unbroken, poison, what):
+    model, message = fresh(), f"{what} is not finite at step 4 of stage 2.*checkpoint-2, is intact"
+    with pytest.raises(ValueError, match=message):
+        train(tmp_path, At(2, 4, poison), model=model)
+    assert model.state_dict().keys() == unbroken.keys()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert_close(train(tmp_path, At(2, 2, kill)), unbroken, atol=0, rtol=0)
+
+
+SHARED = [
+    hs.Stage(steps=2, passes=2, retention=RETENTION),
+    hs.Stage(steps=2, passes=2, lora_rank=2, segment_length=4, horizon=2),
+]
+
+
+@pytest.mark.slow
+def test_two_processes_reach_the_weights_of_one(tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    environment = {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(Path(__file__).parents[1])}
+    subprocess.run(
+        [*launch, "--local_addr=127.0.0.1", __file__, tmp_path],
+        env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"},
+        check=True,
+    )
+    alone = train(tmp_path / "alone", stages=SHARED, optim="sgd", gradient_accumulation_steps=2)
+    for rank in "01":
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-6, rtol=1e-5)
+
+
+if __name__ == "__main__":
+    shared = train(Path(sys.argv[1], "shared"), stages=SHARED, optim="sgd")
+    torch.save(shared, Path(sys.argv[1], f"{os.environ['RANK']}.pt"))
