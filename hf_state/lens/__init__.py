@@ -1,1 +1,1 @@
-"""LexFrame, and the lenses that it is compared with."""
+"""LexFrame, the lenses that it is compared with, and their page."""

@@ -1,0 +1,103 @@
+"""A foreign model's attention as a site. With `retrofit.backbone`, this inspects foreign models.
+
+The module runs as it is, on a cache that answers with `[the prefix's keys; its own]` and under the
+mask `[the recorded mask without its diagonal | the identity]`. So it supplies its own rotary
+positions, grouped heads, windows and soft caps.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from hf_state.lens.sites import Site
+from hf_state.mixers.base import take_columns
+
+_MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc2")
+Entries = tuple[Tensor, Tensor]
+"""Keys and values, `[R, H, W, d]`."""
+
+
+def mlp_name(layer: nn.Module) -> str | None:
+    """The child whose output is what the layer's MLP writes, if there is one."""
+    return next((name for name in _MLP_NAMES if getattr(layer, name, None) is not None), None)
+
+
+class CachedAttention(Site):
+    """`args` and `kwargs` are those of one call over whole rows."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.module = module
+        names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.input_name = names[0]
+        self.kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
+        self.width = self.kwargs.pop(self.input_name).shape[1]
+
+    def __call__(self, y: Tensor) -> tuple[Tensor, Entries]:
+        return self._attend(y, _Prefix(None), self.kwargs)
+
+    def remember(self, y: Tensor) -> Entries:
+        try:
+            return self._attend(y, _KeysOnly(None), self.kwargs)[1]
+        except _KeysMade as made:
+            return made.args
+
+    def cross(self, y: Tensor, past: Entries, at: Tensor | None) -> tuple[Tensor, Entries]:
+        kwargs = self.kwargs
+        if at is not None:
+            kwargs = {name: self._columns(value, at) for name, value in kwargs.items()}
+        return self._attend(y, _Prefix(past), {**kwargs, "attention_mask": self._mask(y, at)})
+
+    def _attend(
+        self, y: Tensor, prefix: "_Prefix", kwargs: dict[str, Any]
+    ) -> tuple[Tensor, Entries]:
+        kwargs = {k: prefix if isinstance(value, Cache) else value for k, value in kwargs.items()}
+        output, *self.rest = self.module(**{self.input_name: y}, **kwargs)
+        return output, prefix.own
+
+    def _mask(self, y: Tensor, at: Tensor | None) -> Tensor:
+        """Additive, which both eager attention and sdpa take: `[R or 1, 1, Q, W + Q]`."""
+        columns = torch.arange(self.width, device=y.device)
+        visible = (columns < columns[:, None])[None]
+        if (recorded := self.kwargs.get("attention_mask")) is not None:
+            # No row has padding before a real token, so the first row's mask is every row's.
+            allowed = recorded[:1, 0]
+            visible = visible & (allowed if allowed.dtype == torch.bool else allowed == 0)
+        if at is not None:
+            visible = visible[0][at]
+        own = torch.eye(y.shape[1], dtype=torch.bool, device=y.device)
+        visible = torch.cat([visible, own.expand(len(visible), -1, -1)], dim=-1)[:, None]
+        return y.new_zeros(visible.shape).masked_fill(~visible, torch.finfo(y.dtype).min)
+
+    def _columns(self, value: Any, at: Tensor) -> Any:
+        """Position ids and rotary tables, at the columns that are running."""
+        if isinstance(value, tuple):
+            return tuple(self._columns(part, at) for part in value)
+        if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[1] == self.width:
+            return take_columns(value.expand(len(at), *value.shape[1:]), at)
+        return value
+
+
+class _Prefix(Cache):
+    own: Entries
+
+    def __init__(self, past: Entries | None) -> None:
+        super().__init__(layers=[])
+        self.past = past
+
+    def update(self, *args: Any, **_: Any) -> Entries:
+        keys, values = self.own = args[:2]
+        if self.past is None:
+            return self.own
+        return torch.cat([self.past[0], keys], dim=-2), torch.cat([self.past[1], values], dim=-2)
+
+
+class _KeysMade(Exception):
+    """Stops an attention whose output nobody wants."""
+
+
+class _KeysOnly(_Prefix):
+    def update(self, *args: Any, **_: Any) -> Entries:
+        raise _KeysMade(*args[:2])

@@ -1,0 +1,301 @@
+"""LexFrame (Gu et al., arXiv 2610.22169): a state is read by the layers that remain.
+
+Order 0 carries it through them alone, with a regression in place of each mixer's output. Order n
+mixes it with its prefix as carried at order n − 1. Order None is the model itself.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from hf_state.lens.base import Lens, divergence, fitting_cells
+from hf_state.lens.directions import ITERATIONS, RIDGE, Unembedding, bases, readouts
+from hf_state.lens.machines import head_states, machines, overwritten
+from hf_state.lens.page import Page, make_page
+from hf_state.lens.peers import LogitLens
+from hf_state.lens.regression import Ridge
+from hf_state.lens.saving import load_estimates, save_estimates
+from hf_state.lens.steering import Steering
+from hf_state.lens.subject import Text
+from hf_state.lens.trace import Layer, Trace, Transport
+from hf_state.models.fingerprint import fingerprint
+
+
+class LexFrame(Lens):
+    """A model's lexical reference frames. Make one with `fit` or `from_pretrained`.
+
+    `text` is a string, several, token ids, or a tokenizer's output with its `attention_mask`. A
+    `token` is a string of one token, or an id. A `position` counts real tokens.
+    """
+
+    name = "LexFrame[1]"
+    _fingerprint: str
+
+    @classmethod
+    def fit(
+        cls,
+        model: nn.Module,
+        tokenizer: Any = None,
+        texts: Iterable[Any] | None = None,
+        *,
+        batch_size: int = 8,
+        max_length: int = 128,
+    ) -> Self:
+        """Calibrate order 0, in one pass that keeps no activations.
+
+        Args:
+            model: A causal LM: a stock one, one of ours or a retrofit, with or without adapters.
+            tokenizer: Its tokenizer. Without one, give token ids in place of strings.
+            texts: Unlabelled strings or rows of ids. None samples from the model itself.
+            batch_size: Rows that run at once.
+            max_length: A longer text is cut into rows of this many tokens.
+        """
+        frame = cls(model, tokenizer)
+        ridges: dict[str, Ridge] = defaultdict(Ridge)
+        batches = frame._subject.batches(texts, batch_size, max_length)
+        for tokens in tqdm(batches, "Calibrating", unit=" batches", delay=2, disable=None):
+            with frame._subject.reading():
+                trace = Trace(frame._subject, tokens)
+                used, folds = fitting_cells(trace)
+                for name, site in trace.chain.sites.items():
+                    pair = site.features(trace.native.inputs[name]), trace.outputs[name]
+                    ridges[name].add(trace.pick(pair[0], used), trace.pick(pair[1], used), folds)
+        frame._estimates = {name: ridge.solve() for name, ridge in ridges.items()}
+        frame._fingerprint = fingerprint(model)
+        return frame
+
+    def save_pretrained(self, folder: str | os.PathLike) -> None:
+        """Write the calibration, with a fingerprint of the weights that it was fitted to."""
+        self._check(0)
+        save_estimates(Path(folder), self._estimates, self._fingerprint)
+
+    @classmethod
+    def from_pretrained(
+        cls, folder: str | os.PathLike, model: nn.Module, tokenizer: Any = None
+    ) -> Self:
+        """Load a calibration from a folder or the Hub. It is refused on any other weights."""
+        frame = cls(model, tokenizer)
+        frame._estimates, frame._fingerprint = load_estimates(folder)
+        if frame._fingerprint != fingerprint(model) or set(frame._sites) != set(frame._estimates):
+            raise ValueError(
+                f"The frame in {folder} was fitted to another model: the fingerprints of the "
+                "weights differ, or the steps do. Fit a new one."
+            )
+        return frame
+
+    def at_order(self, order: int | None) -> Lens:
+        """This frame as a lens of one order."""
+        return _Order(self, self._check(order))
+
+    def read(self, text: Text, layer: Layer, order: int | None = 1) -> Tensor:
+        """Logits `[B, T, V]`. They are the model's own if at most `order` mixers remain."""
+        return self.at_order(order).read(text, layer)
+
+    def read_all(self, text: Text, order: int | None = 1) -> Iterator[tuple[Layer, Tensor]]:
+        """Each layer with its logits, made as they are asked for, from one run of the model."""
+        return self.at_order(order).read_all(text)
+
+    def settled(self, text: Text, order: int | None = 1) -> Tensor:
+        """`[B, T]`: the index into `layers` from which on the top token is the model's."""
+        return self.at_order(order).settled(text)
+
+    def hidden(self, text: Text, layer: Layer) -> Tensor:
+        """The states that are read, `[B, T, D]`. The last layer's have not passed the norm."""
+        trace = self._trace(text)
+        return trace.tokens.spread(trace.pick(trace.states[trace.depth(layer)]))
+
+    def coefficients(
+        self, text: Text, layer: Layer, order: int | None = 1, *, hidden: Tensor | None = None
+    ) -> Tensor:
+        """`z_v = ⟨w_v, N(T(x))⟩` for all v, `[B, T, V]`: logits before any bias, scale or cap.
+
+        With `hidden [B, T, D]`, each position carries that state in place of its own, after its
+        unchanged prefix.
+        """
+        with self._subject.reading():
+            trace = self._trace(text)
+            final = self._transported(trace, layer, order, hidden)
+            return trace.tokens.spread(final @ self._unembedding.weight.T)
+
+    def divergence(self, text: Text, layer: Layer, hidden: Tensor, order: int | None = 1) -> Tensor:
+        """`[B, T]`: KL from each position's reading to that of `hidden [B, T, D]` in its place."""
+        with self._subject.reading():
+            trace = self._trace(text)
+            own, other = (self._transported(trace, layer, order, x) for x in (None, hidden))
+            return trace.tokens.spread(divergence(trace.logits(own), trace.logits(other)))
+
+    def readout(self, text: Text, layer: Layer, token: str | int, order: int | None = 1) -> Tensor:
+        """`[B, T, D]`: the gradient of the token's centred logit with respect to each state."""
+        with self._subject.reading():
+            trace = self._trace(text)
+            aimed = self._aimed(trace, layer, order, trace.tokens.real, token)
+            return trace.tokens.spread(readouts(trace, *aimed))
+
+    def basis(
+        self,
+        text: Text,
+        layer: Layer,
+        token: str | int,
+        position: int = -1,
+        order: int | None = 1,
+        *,
+        ridge: float = RIDGE,
+        iterations: int = ITERATIONS,
+    ) -> Tensor:
+        """`[B, D]`: a small move that raises the token's centred logit by 1, and others least.
+
+        A larger `ridge` gives a shorter move, nearer the readout. `iterations` is the most steps
+        of conjugate gradients, each of which runs one token forwards and backwards.
+        """
+        if not (ridge > 0 and iterations > 0):
+            raise ValueError("ridge and iterations must be above 0.")
+        with self._subject.reading():
+            trace = self._trace(text)
+            transport, x, tokens = self._aimed(
+                trace, layer, order, trace.tokens.at(position), token
+            )
+            duals = self._unembedding.duals(tokens)
+            return bases(trace, transport, x, tokens, duals, ridge, iterations)
+
+    def steer(
+        self,
+        text: Text,
+        layer: int,
+        tokens: Mapping[Any, float],
+        position: int = -1,
+        order: int | None = 1,
+        *,
+        hold: bool = True,
+        **options: Any,
+    ) -> AbstractContextManager[None]:
+        """A context in which the model's state moves by each token's basis times its amount.
+
+        The move is made at `position` and, with `hold`, at every later token, so it lasts through
+        `generate`. Lenses go on reading the unsteered model. `options` are those of `basis`.
+        """
+        if not isinstance(layer, int) or not tokens:
+            raise ValueError("Steering takes the number of a layer, and at least one token.")
+        moves = [
+            amount * self.basis(text, layer, token, position, order, **options)
+            for token, amount in tokens.items()
+        ]
+        laid = self._subject.tokens(text)
+        start = laid.ranks[laid.at(position)]
+        return Steering(self._subject, layer, torch.stack(moves).sum(dim=0), start, hold).applied()
+
+    def attribute(
+        self, text: Text, token: str | int, position: int = -1, order: int | None = 1
+    ) -> dict[str, Tensor]:
+        """The token's coefficient with each write, less that without it, as `[B]`.
+
+        The keys are steps, such as "layer3" or "mix0@2", and their parts: "layer3.mixer" and
+        "layer3.mlp".
+        """
+        effects: dict[str, Tensor] = {}
+        with self._subject.reading():
+            trace = self._trace(text)
+            chosen = trace.tokens.at(position)
+            weight = self._unembedding.weight[self._subject.token_id(token)]
+            for depth, step in enumerate(trace.steps, start=1):
+                transport = trace.transport(depth, self._check(order), chosen)
+                whole = transport(trace.pick(trace.states[depth], chosen))
+                without = {step.name: trace.pick(trace.states[depth - 1], chosen)}
+                without |= {f"{step.name}.{p}": trace.without(depth, p, chosen) for p in step.parts}
+                effects |= {name: (whole - transport(x)) @ weight for name, x in without.items()}
+        return effects
+
+    def states(self, text: Text) -> dict[str, Tensor]:
+        """For each NFSM, by name, the state of each head after each token: `[B, T, H]`."""
+        with self._subject.reading():
+            trace = self._trace(text)
+            return {name: trace.tokens.spread(heads) for name, heads in head_states(trace).items()}
+
+    def overwrite(
+        self, name: str, position: int, states: Mapping[int, int] | Sequence[int] | Tensor
+    ) -> AbstractContextManager[None]:
+        """A context in which the token at `position` leaves the NFSM `name` in `states`.
+
+        `states` has one for each head, or is `{head: state}`. The model and all lenses see it.
+        """
+        if name not in (mixers := machines(self._subject)):
+            raise ValueError(f"There is no NFSM {name!r}; this model has {list(mixers)}.")
+        if self._subject.windowed and name.startswith("layer"):
+            raise ValueError(f"{name} starts afresh in every window, so it has no state to set.")
+        if position < 0:
+            raise ValueError("An overwrite's position counts from the start of the text.")
+        if not isinstance(states, Mapping):
+            if len(states) != len(mixers[name].sizes):
+                raise ValueError(f"{name} has {len(mixers[name].sizes)} heads, not {len(states)}.")
+            states = dict(enumerate(map(int, states)))
+        return overwritten(mixers[name], position, states)
+
+    def page(
+        self,
+        text: Text,
+        orders: Sequence[int | None] = (1, 0, 2),
+        lenses: Sequence[Lens] | None = None,
+    ) -> Page:
+        """One text at all layers, to save as HTML or show in a notebook.
+
+        It has these `orders` and the other `lenses`, by default the logit lens.
+        """
+        if lenses is None:
+            lenses = [LogitLens(self._subject.model, self._subject.tokenizer)]
+        if any(lens._subject.model is not self._subject.model for lens in lenses):
+            raise ValueError("All lenses on a page must read the same model.")
+        if any(lens._estimates and lens._estimates is not self._estimates for lens in lenses):
+            raise ValueError("A page shows one LexFrame; choose its orders with `orders`.")
+        with self._subject.reading():
+            return make_page(self._trace(text), [*map(self.at_order, orders), *lenses])
+
+    def _transport(self, trace: Trace, depth: int, chosen: Tensor) -> Transport:
+        return self.at_order(1)._transport(trace, depth, chosen)
+
+    @cached_property
+    def _unembedding(self) -> Unembedding:
+        return Unembedding(self._subject.backbone.get_output_embeddings())
+
+    def _transported(
+        self, trace: Trace, layer: Layer, order: int | None, hidden: Tensor | None
+    ) -> Tensor:
+        depth, real = trace.depth(layer), trace.tokens.real
+        if hidden is None:
+            return self.at_order(order)._final(trace, depth)
+        if list(hidden.shape) != (shape := [*real.shape, trace.states[0].shape[-1]]):
+            raise ValueError(f"`hidden` must have shape {shape}, not {list(hidden.shape)}.")
+        return trace.transport(depth, self._check(order), real)(hidden.to(real.device)[real])
+
+    def _aimed(
+        self, trace: Trace, layer: Layer, order: int | None, chosen: Tensor, token: str | int
+    ) -> tuple[Transport, Tensor, Tensor]:
+        """The chosen tokens' transport and states, and the id of `token` for each."""
+        x = trace.pick(trace.states[depth := trace.depth(layer)], chosen)
+        tokens = torch.full((len(x),), self._subject.token_id(token), device=x.device)
+        return trace.transport(depth, self._check(order), chosen), x, tokens
+
+    def _check(self, order: int | None) -> int | None:
+        if order is not None and not (isinstance(order, int) and order >= 0):
+            raise ValueError(f"order must be a whole number from 0, or None, not {order!r}.")
+        if order is not None and not self._estimates:
+            raise ValueError("This frame has no calibration; make one with LexFrame.fit.")
+        return order
+
+
+class _Order(Lens):
+    def __init__(self, frame: LexFrame, order: int | None) -> None:
+        self._subject, self._estimates, self.layers = frame._subject, frame._estimates, frame.layers
+        self._order, self.name = order, "model" if order is None else f"LexFrame[{order}]"
+
+    def _transport(self, trace: Trace, depth: int, chosen: Tensor) -> Transport:
+        return trace.transport(depth, self._order, chosen)
+
+    def _final(self, trace: Trace, depth: int) -> Tensor:
+        return trace.norm(trace.pick(trace.carry(depth, self._order).last))

@@ -1,0 +1,108 @@
+"""Adding a vector to the real model's residual stream, however its input is cut or cached."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from hf_state.lens.recording import Tap
+from hf_state.lens.subject import READING, Subject
+from hf_state.mixers.history import count_tokens
+from hf_state.retrofit.graft import Inner, Run
+
+
+@dataclass
+class Steering:
+    """Adds `delta [B, D]` after `layer` layers, at each row's real token number `start [B]`.
+
+    With `hold`, it is added at every later token too.
+    """
+
+    subject: Subject
+    layer: int
+    delta: Tensor
+    start: Tensor
+    hold: bool
+    _ranks: Tensor = field(init=False)  # of the tokens that have yet to reach the layer
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        subject, layers = self.subject, self.subject.layers
+        with ExitStack() as hooks:
+            add = hooks.enter_context
+            if subject.grafted:
+                add(subject.inner.grafts.register_forward_hook(self._with_tap))
+            else:
+                add(subject.decoder.register_forward_pre_hook(self._count, with_kwargs=True))
+                if self.layer < len(layers):
+                    add(layers[self.layer].register_forward_pre_hook(self._enter, with_kwargs=True))
+                else:
+                    add(layers[-1].register_forward_hook(self._leave))
+            yield
+
+    def _added(self, hidden: Tensor, ranks: Tensor) -> Tensor:
+        """Beams and repeated samples lie side by side."""
+        copies, left = divmod(len(hidden), len(self.delta))
+        if left:
+            raise ValueError(f"Steering was made for {len(self.delta)} rows, not {len(hidden)}.")
+        start = self.start.repeat_interleave(copies)[:, None]
+        steered = ranks >= start if self.hold else ranks == start
+        write = steered[..., None] * self.delta.repeat_interleave(copies, dim=0)[:, None]
+        return hidden + write.to(hidden)
+
+    def _count(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        if READING.get():
+            return
+        names = inspect.signature(decoder.forward).parameters
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        ids, mask = given.get("input_ids"), given.get("attention_mask")
+        batch, length = (given["inputs_embeds"] if ids is None else ids).shape[:2]
+        cache = next((value for value in given.values() if isinstance(value, Cache)), None)
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if mask is None:
+            mask = self.start.new_ones(batch, past + length)
+        if not isinstance(mask, Tensor) or mask.shape != (batch, past + length):
+            raise ValueError("Steering needs a dynamic cache, and a padding mask that covers it.")
+        self._ranks = (mask.cumsum(dim=1) * mask - 1)[:, past:].to(self.start.device)
+
+    def _next(self, hidden: Tensor) -> Tensor:
+        """The Feedback architecture calls its layers a block at a time."""
+        if READING.get():
+            return hidden
+        ranks, self._ranks = self._ranks.tensor_split([hidden.shape[1]], dim=1)
+        return self._added(hidden, ranks)
+
+    def _enter(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if args:
+            return (self._next(args[0]), *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": self._next(kwargs["hidden_states"])}
+
+    def _leave(self, _: nn.Module, __: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return self._next(output)
+        return self._next(output[0]), *output[1:]
+
+    def _with_tap(self, _: nn.Module, __: Any, grafts: list[Any]) -> list[Any]:
+        return grafts if READING.get() else [*grafts, Tap(torch.inf, self._around)]
+
+    def _around(self, index: int, hidden: Tensor, run: Run, inner: Inner) -> Tensor:
+        """A token may run in two windows, so the count travels with the grafts' state."""
+        if index == 0:
+            name = f"steering{id(self)}"
+            if not (state := run.load(name)) and run.cache.get_seq_length():
+                raise ValueError("This cache was filled before steering began; start a new one.")
+            count = state.get("count", self.start.new_zeros(len(hidden)))
+            counts = count_tokens(count, hidden.shape[1], run.mask, None)
+            run.store(name, {"count": counts[:, -1]})
+            self._ranks = (counts if run.mask is None else counts * run.mask) - 1
+        if index == self.layer:
+            hidden = self._added(hidden, self._ranks)
+        hidden = inner(index, hidden, run)
+        if index + 1 == self.layer == len(self.subject.layers):
+            hidden = self._added(hidden, self._ranks)
+        return hidden

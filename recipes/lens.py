@@ -1,0 +1,67 @@
+"""`hf-state lens`: a page of what each layer of a model predicts for one text."""
+
+from pathlib import Path
+from typing import Any
+
+from hf_state.lens.frame import LexFrame
+from hf_state.lens.peers import JacobianLens, LinearProbe, LogitLens
+from hf_state.lens.subject import Subject
+from hf_state.recipes.retrofit import load_base
+from hf_state.recipes.saved import check_writable
+from hf_state.tasks.text import read_text
+
+CALIBRATION_CHARACTERS = 140_000  # about the paper's 256 rows of 128 tokens
+
+
+def show_lens(
+    model: str,
+    *,
+    text: str,
+    html: Path,
+    calibration: str | None = None,
+    frame: str | None = None,
+    orders: tuple[int, ...] = (1, 0, 2),
+    compare: bool = False,
+    overwrite: bool = False,
+) -> int:
+    """Write one self-contained page: layers by positions, under LexFrame and the logit lens.
+
+    Args:
+        model: The folder or repo id of a causal language model, or of an adapter for one.
+        text: What the model reads.
+        html: The file to write.
+        calibration: A text file or dataset to fit the lens on. The default is the model's samples.
+        frame: A folder from `LexFrame.save_pretrained`, to use in place of fitting.
+        orders: Of LexFrame, such as [1,0,2]. The first is the one shown on opening.
+        compare: Also fit and show the Jacobian lens and a linear probe, which takes longer.
+        overwrite: Replace the file if it exists.
+    """
+    check_writable(html, overwrite)
+    if min(orders, default=0) < 0:
+        raise ValueError(f"Orders start at 0, so there is no order {min(orders)}.")
+    if frame is not None and calibration is not None and not compare:
+        raise ValueError("A saved --frame needs no --calibration; give one of them.")
+    texts = None if calibration is None else [read_calibration(calibration)]
+    network, tokenizer = load_language_model(model)
+    tokens = Subject(network, tokenizer).tokens(text)  # a mistake here should not wait for the fit
+    if frame is None:
+        lexframe = LexFrame.fit(network, tokenizer, texts)
+    else:
+        lexframe = LexFrame.from_pretrained(frame, network, tokenizer)
+    fitted: Any = (JacobianLens, LinearProbe) if compare else ()
+    lenses = [LogitLens(network, tokenizer), *(k.fit(network, tokenizer, texts) for k in fitted)]
+    lexframe.page(text, orders, lenses).save(html)
+    print(f"Wrote {html}: {len(lexframe.layers)} layers by {tokens.ids.numel()} tokens.")
+    return 0
+
+
+def read_calibration(source: str, max_characters: int = CALIBRATION_CHARACTERS) -> str:
+    return read_text(source, split="train", separator="\n", max_characters=max_characters)
+
+
+def load_language_model(name: str) -> tuple[Any, Any]:
+    model, tokenizer = load_base(name)
+    # transformers would give a classifier a language-model head of random numbers.
+    if any(kind.endswith("Classification") for kind in model.config.architectures or ()):
+        raise ValueError(f"{name} holds a classifier, and a lens reads causal language models.")
+    return model, tokenizer
