@@ -4,6 +4,7 @@ task: parity
 length: 128
 test_lengths: [128, 512]
 max_steps: 600
+learning_rate: 0.02
 models:
   negative: &negative
     model_type: hf_state_delta_product

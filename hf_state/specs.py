@@ -88,10 +88,11 @@ class Spec:
 
 
 def _as_declared(value: Any, hint: Any) -> Any:
-    """Undo what JSON and YAML do: they have no tuples, and write a whole float as an integer."""
+    """JSON and YAML have no tuples and write a whole float as an integer; numpy has own types."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     options = get_args(hint) if isinstance(hint, UnionType) else (hint,)
     for option in options:
-        if isinstance(value, list | tuple) and get_origin(option) is tuple:
+        if isinstance(value, list | tuple | range) and get_origin(option) is tuple:
             return tuple(_as_declared(item, get_args(option)[0]) for item in value)
         if isinstance(value, dict) and isinstance(option, type) and issubclass(option, Spec):
             return option.from_dict(value)

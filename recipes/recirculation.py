@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.output import check_output_dir, saving
+from hf_state.recipes.retrofit import load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.recirculate import Recirculate
 from hf_state.tasks.text import encode, read_text
@@ -45,7 +46,7 @@ def search_recirculation(
         text: A text file, table or dataset. The search and the test take different rows of it.
         output_dir: Where to save the retrofit and results.json.
         num_layers: Every pair among this many evenly spread layers is tried.
-        alphas: The first is used to choose the layers, and the others are then tried there.
+        alphas: Such as [0.1,0.2]. The first chooses the layers, where the rest are then tried.
         length: Tokens in a row.
         search_rows: Rows that choose the layers, alpha and the temperatures.
         test_rows: Rows that give the reported perplexities.
@@ -55,14 +56,16 @@ def search_recirculation(
     require_positive(search_rows=search_rows)
     if min(num_layers, length, test_rows) < 2 or not alphas:
         raise ValueError("num_layers, length and test_rows must be at least 2, with some alphas.")
+    if Path(model).resolve() == output_dir.resolve():
+        raise ValueError(f"{output_dir} holds the base model; choose another --output_dir.")
     check_output_dir(output_dir, overwrite)
     logging.disable_progress_bar()
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    base, tokenizer = load_base(model)
     separator = tokenizer.eos_token or "\n"
     whole = read_text(text, split="train", separator=separator, max_characters=_MAX_CHARACTERS)
     search, test = _draw(encode(whole, tokenizer), length, [search_rows, test_rows], seed)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).to(device)
+    base.to(device)
 
     tried: dict[Recirculate, float] = {}
 

@@ -13,6 +13,12 @@ from hf_state.retrofit.model import RetrofitModel
 if TYPE_CHECKING:
     from peft import LoraConfig
 
+_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
+
 
 def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraConfig":
     """LoRA on every linear map inside the backbone's layers; grafts train whole, and are saved.
@@ -41,13 +47,12 @@ def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraCon
     }
     # One pattern for all layers keeps adapter_config.json short.
     patterns = {re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(name)) for name in linear}
+    kind = "CausalLM" if model.can_generate() else type(model).__name__
     defaults = {
         "lora_alpha": 2 * r,
         "target_modules": "|".join(sorted(patterns)),
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in linear.values()),
-        "task_type": "CAUSAL_LM" if model.can_generate() else None,
+        "task_type": next((task for head, task in _TASKS.items() if head in kind), None),
     }
     saved = [*(["grafts"] if grafted else []), *(options.pop("modules_to_save", None) or [])]
-    if hasattr(model, "score"):
-        saved.append("score")
     return LoraConfig(r=r, modules_to_save=saved or None, **{**defaults, **options})

@@ -29,10 +29,12 @@ def retrofit(
         window: The backbone sees at most this many tokens, at positions below it, and only the
             grafts' state reaches further. Memory is then constant at any length.
     """
-    if not isinstance(base, PreTrainedModel) or hasattr(base, "peft_config"):
+    if hasattr(base, "peft_config"):
+        raise ValueError("This model has an adapter. Merge an adapter first, or add it afterwards.")
+    if not isinstance(base, PreTrainedModel):
         raise ValueError(
-            f"retrofit takes a transformers causal LM without adapters, not {type(base).__name__}. "
-            "Merge an adapter first, or add it afterwards."
+            f"retrofit takes a model, not {type(base).__name__}; load one with "
+            "AutoModelForCausalLM.from_pretrained."
         )
     earlier = base if isinstance(base, RetrofitForCausalLM) else None
     backbone = base if earlier is None else earlier.backbone

@@ -6,6 +6,7 @@ from huggingface_hub.dataclasses import strict
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from hf_state.mixers.base import MixerSpec
 from hf_state.models.pretrained import SavedConfig
 from hf_state.retrofit.graft import GraftSpec
 from hf_state.retrofit.memory import Memory
@@ -50,18 +51,22 @@ class RetrofitConfig(SavedConfig):
     use_cache = _of_backbone("use_cache")
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self.grafts = [GraftSpec.parse(graft) for graft in self.grafts]
         # The stock method would reset these in a backbone that is already in use.
         for name in ("attn_implementation", "experts_implementation"):
             kwargs.setdefault(name, getattr(self.text_config, f"_{name}", None))
         super().__post_init__(**kwargs)
-        self._check_window()
+        self.check()
 
     @property
     def windowed(self) -> bool:
         return self.window is not None or any(isinstance(graft, Memory) for graft in self.grafts)
 
-    def _check_window(self) -> None:
+    def check(self) -> None:
+        """The model calls this again, since `from_pretrained` sets its overrides unchecked."""
+        if mixers := [graft for graft in self.grafts if isinstance(graft, MixerSpec)]:
+            name = type(mixers[0]).__name__
+            raise ValueError(f"{name} is a mixer, not a graft; use Mix({name}(...), layers=[...]).")
+        self.grafts = [GraftSpec.parse(graft) for graft in self.grafts]
         limit = getattr(self.text_config, "max_position_embeddings", None)
         if self.window is not None and not 2 <= self.window <= (limit or self.window):
             most = f" and at most {limit}, the backbone's position limit" if limit else ""

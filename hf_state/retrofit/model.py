@@ -23,7 +23,7 @@ from hf_state.models.pretrained import Checkpointed
 from hf_state.retrofit.backbone import Layout, check_attention_backend
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Depths, Driver, joined
-from hf_state.retrofit.graft import Grafts, GraftSpec
+from hf_state.retrofit.graft import Grafts
 from hf_state.retrofit.loop import LoopGraft
 from hf_state.retrofit.packing import Unpacking
 from hf_state.retrofit.saving import GraftsOnlySaving
@@ -45,12 +45,13 @@ class RetrofitModel(GraftsOnlySaving):
 
     def __init__(self, config: RetrofitConfig, backbone: PreTrainedModel | None = None) -> None:
         """`backbone` is a model to wrap as it is; without one, `config.text_config` is built."""
+        config.check()
         super().__init__(config)
         self.backbone = backbone or AutoModelForCausalLM.from_config(config.text_config)
         self.layout = Layout.of(self.backbone)
         self.grafts = Grafts()
         for spec in config.grafts:
-            self.grafts.append(GraftSpec.parse(spec).build(self.backbone.config))
+            self.grafts.append(spec.build(self.backbone.config))
         self.checkpoints = nn.ModuleList(Checkpointed() for _ in self.layout.layers(self.backbone))
         self._add_head()
         if backbone is None:
@@ -123,6 +124,11 @@ class RetrofitModel(GraftsOnlySaving):
         windows = Windows.on(cache, driver, self.config.window) if self.config.windowed else None
 
         progress = named_slot(cache, "progress")
+        if progress.length != (past := cache.get_seq_length()):
+            raise ValueError(
+                f"The cache holds {past} positions, and the grafts have seen {progress.length}: it "
+                "was cropped, or filled by another model. Start a new one."
+            )
         seen = progress.state.get("count", tokens.new_zeros(len(tokens), dtype=torch.long))
         counts = count_tokens(seen, tokens.shape[1], mask, None)
         reset = find_resets(tokens, mask, position_ids, kwargs)
@@ -147,7 +153,7 @@ class RetrofitModel(GraftsOnlySaving):
             states = self._run_windows(windows, tokens, mask, start)
         if unpacking is not None:
             states = {depth: unpacking.pack(state) for depth, state in states.items()}
-        progress.state = {"count": counts[:, -1].clone()}
+        progress.state, progress.length = {"count": counts[:, -1].clone()}, past + counts.shape[1]
 
         keep_cache = given or (
             self.config.use_cache is not False if use_cache is None else use_cache
@@ -216,6 +222,11 @@ class RetrofitModel(GraftsOnlySaving):
 
     def _check_backbone(self) -> None:
         check_attention_backend(self.backbone)
+        if getattr(self.backbone.config, "output_router_logits", False):
+            raise ValueError(
+                "A retrofit does not compute the routers' auxiliary loss; set the backbone's "
+                "`output_router_logits` to False."
+            )
         if self.training and self.backbone.is_activation_checkpointing:
             raise ValueError(
                 "The backbone's own activation checkpointing drops its cache. Disable it, and call "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.integrations.peft import maybe_load_adapters
 from transformers.utils import cached_file
 from transformers.utils.hub import DownloadKwargs, resolve_revision
@@ -24,6 +24,7 @@ _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token"
 class GraftsOnlySaving(SavedModel):
     config: RetrofitConfig
     backbone: PreTrainedModel
+    _last_save = ""
 
     def save_pretrained(
         self,
@@ -35,20 +36,29 @@ class GraftsOnlySaving(SavedModel):
         """With `grafts_only`, leave out the backbone, after checking that its base still has it."""
         if grafts_only:
             self._save_grafts(save_directory, *args, **kwargs)
+        elif self.backbone.config.model_type not in CONFIG_MAPPING:
+            raise ValueError(
+                f"{type(self.backbone).__name__} is remote code, so this save could not be loaded. "
+                "Register the class with AutoModelForCausalLM, or save the `state_dict` yourself."
+            )
         else:
             super().save_pretrained(save_directory, *args, **kwargs)
-        # peft notes this as the base of an adapter, and a new retrofit has no other home.
-        if not self.name_or_path:
-            self.name_or_path = self.config.name_or_path = str(Path(save_directory).resolve())
+        # peft notes the name as the base of an adapter, and a new retrofit has no other home.
+        if self.name_or_path in ("", self._last_save) and not hasattr(self, "peft_config"):
+            self._rename(str(Path(save_directory).resolve()))
 
     def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
         name = self.name_or_path
         try:
             result = super().push_to_hub(repo_id, *args, **kwargs)
-            name = name or repo_id
-        finally:  # it saves to a temporary folder
-            self.name_or_path = self.config.name_or_path = name
+            name = name if hasattr(self, "peft_config") else repo_id
+        finally:
+            if self.name_or_path == self._last_save:  # it saved to a temporary folder
+                self._rename(name)
         return result
+
+    def _rename(self, name: str) -> None:
+        self.name_or_path = self.config.name_or_path = self._last_save = name
 
     def _save_grafts(self, folder: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         config, name = self.config, self.config.base_name_or_path
@@ -63,14 +73,15 @@ class GraftsOnlySaving(SavedModel):
         if (expected := fingerprint(base)) != fingerprint(self.backbone):
             raise ValueError(
                 f"The backbone's weights differ from those of {name}, as after fine-tuning or "
-                "adding or merging an adapter. Save without grafts_only, or they would be lost."
+                "adding or merging an adapter. Save without grafts_only, or they would be lost. If "
+                "they come from another revision, set `config.base_revision` to it."
             )
         weights = kwargs.pop("state_dict", None) or self.state_dict()
         new = {key: value for key, value in weights.items() if not key.startswith("backbone.")}
         self.config = copy.copy(config)
         self.config.base_fingerprint = expected
-        self.config.base_revision = None if Path(name).is_dir() else revision and str(revision)
-        kwargs |= {"state_dict": new, "variant": VARIANT, "max_shard_size": sys.maxsize}
+        self.config.base_revision = getattr(revision, "resolved", revision)
+        kwargs |= {"state_dict": dict(new), "variant": VARIANT, "max_shard_size": sys.maxsize}
         try:
             super().save_pretrained(folder, *args, **kwargs)
         finally:
@@ -97,8 +108,15 @@ class GraftsOnlySaving(SavedModel):
         if not config.base_fingerprint:
             return super().from_pretrained(name_or_path, *args, **kwargs)
 
+        if (home := Path(config.base_name_or_path)).is_absolute() and not home.is_dir():
+            raise FileNotFoundError(
+                f"The grafts in {name_or_path} need the base model in {home}, which is gone. "
+                "Pass base_name_or_path= to say where it is."
+            )
+        if home.is_dir() and home.resolve() == Path(name_or_path).resolve():
+            raise ValueError(f"{home} holds only grafts, so it cannot be their base as well.")
         base = AutoModelForCausalLM.from_pretrained(
-            str(config.base_name_or_path),
+            config.base_name_or_path,
             revision=config.base_revision,
             dtype=_saved_dtype(name_or_path, where),
             **access,

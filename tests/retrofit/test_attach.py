@@ -64,7 +64,7 @@ def t5():
         (backbone, lambda: [hs.Feedback(source=1, target=1)], None, "must be deeper"),
         (backbone, lambda: [hs.Recirculate(source=0, target=1)], None, "must be deeper"),
         (backbone, lambda: [hs.Loop(layers=[0, 2])], None, "consecutive"),
-        (backbone, lambda: [hs.NFSM()], None, "Expected something like"),
+        (backbone, lambda: [hs.NFSM()], None, "is a mixer, not a graft"),
         (backbone, lambda: [MIX], 33, "position limit"),
         (backbone, lambda: [hs.Memory(segment_length=20)], None, "shorten segment_length"),
         (flex, lambda: [MIX], None, "flex_attention"),
@@ -149,3 +149,33 @@ def test_trainer_trains_evaluates_and_resumes(tmp_path):
     assert whole.evaluate(rows)["eval_loss"] < before - 0.1
     resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-3")
     assert_close(resumed.model.state_dict(), whole.model.state_dict())
+
+
+def test_overrides_on_loading_are_checked_and_used(tmp_path):
+    model, ids = grafted(MIX), tokens()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="position limit"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, window=1000)
+    grafts = [MIX.to_dict(), hs.Memory(num_tokens=1, segment_length=4).to_dict()]
+    with_memory = AutoModelForCausalLM.from_pretrained(tmp_path, grafts=grafts)
+    assert not torch.allclose(with_memory(ids).logits, model(ids).logits, **CLOSE)
+
+
+def test_a_cache_that_the_grafts_did_not_follow_is_refused():
+    model, ids = grafted(MIX), tokens()
+    cropped = model(ids, use_cache=True).cache
+    with pytest.raises(ValueError, match="rolled back"):
+        cropped.crop(-2)
+    for cache in (cropped, model.backbone(ids, use_cache=True).cache):
+        with pytest.raises(ValueError, match="the grafts have seen"):
+            model(ids, cache=cache)
+
+
+def test_a_routers_loss_is_not_dropped_in_silence():
+    with pytest.raises(ValueError, match="output_router_logits"):
+        hs.retrofit(backbone("qwen3_moe", output_router_logits=True), MIX)(tokens())
+
+
+def test_layers_may_be_a_range_or_an_array():
+    assert hs.Loop(layers=range(1, 3)) == hs.Loop(layers=torch.arange(1, 3).numpy())
+    assert hs.Loop(layers=range(1, 3)).layers == (1, 2)

@@ -48,3 +48,10 @@ def test_the_fitted_temperature_is_the_one_that_sampled_the_text(temperature):
     rows = model.generate(torch.full((200, 1), 3), temperature=temperature, **options)
     with torch.no_grad():
         assert fit_temperature(model, rows) == pytest.approx(temperature, rel=0.1)
+
+
+def test_the_base_is_never_overwritten(command, tmp_path):
+    assert (
+        main([*command, f"--output_dir={tmp_path / 'base'}", "--overwrite", "--test_rows=3"]) == 2
+    )
+    assert (tmp_path / "base/model.safetensors").exists()

@@ -4,8 +4,10 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
+import transformers
 from backbones import backbone, grafted
 from contract import CLOSE, assert_same_weights, randomised, tokens
 from peft import PeftModel, get_peft_model
@@ -150,3 +152,33 @@ def test_an_adapter_reloads_in_a_fresh_process(tmp_path):
         model.save_pretrained(folders[-1])
         torch.save((ids, model(ids).logits.detach()), folders[-1] / "expected.pt")
     subprocess.run([sys.executable, "-c", RELOAD, *folders], check=True)
+
+
+def test_an_adapter_points_at_the_last_save_of_a_new_retrofit(tmp_path):
+    model, ids = grafted(*GRAFTS), tokens()
+    model.save_pretrained(tmp_path / "checkpoint")
+    randomised(model.backbone)
+    model.save_pretrained(tmp_path / "final")
+    model = adapted(model)
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert_close(loaded(ids).logits, model(ids).logits, **CLOSE)
+
+
+def test_a_base_that_is_gone_is_named(tmp_path):
+    from_folder(tmp_path / "base").save_pretrained(tmp_path / "grafts", grafts_only=True)
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(FileNotFoundError, match="base_name_or_path="):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "grafts")
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
+def test_a_classifiers_adapter_reloads_with_its_head(head, tmp_path):
+    grafted(*GRAFTS).save_pretrained(tmp_path / "lm")
+    model = adapted(getattr(transformers, f"AutoModelFor{head}").from_pretrained(tmp_path / "lm"))
+    model.save_pretrained(tmp_path / "adapter")
+    loaded, ids = (
+        getattr(peft, f"AutoPeftModelFor{head}").from_pretrained(tmp_path / "adapter"),
+        tokens(),
+    )
+    assert_close(loaded(ids).logits, model(ids).logits, **CLOSE)
