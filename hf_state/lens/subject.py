@@ -59,6 +59,9 @@ class Tokens:
 class Subject:
     """`model` as it was given, the causal LM `inner` to any adapter, and that one's `backbone`."""
 
+    inner: Any
+    backbone: Any
+
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
         inner: Any = model
@@ -68,9 +71,8 @@ class Subject:
             inner = inner.get_base_model()
         if not isinstance(inner, PreTrainedModel) or not inner.can_generate():
             raise self.unreadable("it is not a transformers causal language model")
-        self.inner: Any = inner
-        self.grafted = isinstance(inner, RetrofitModel)
-        self.backbone: Any = self.inner.backbone if self.grafted else self.inner
+        self.inner, self.grafted = inner, isinstance(inner, RetrofitModel)
+        self.backbone = inner.get_submodule("backbone" if self.grafted else "")
         self.windowed: bool = self.grafted and self.inner.config.windowed
         with self.refusing():
             self.layout = Layout.of(self.backbone)
@@ -164,9 +166,12 @@ class Subject:
             batch = list(islice(rows, batch_size))
 
     def _samples(self, length: int) -> Tensor:
-        """Seeded samples at temperature 1, each from a random token."""
+        """Seeded samples at temperature 1, from the opening token or else from random ones."""
         generator = torch.Generator().manual_seed(0)
         columns = [torch.randint(self.vocab_size, (SAMPLES, 1), generator=generator)]
+        opening = getattr(self.backbone.config, "bos_token_id", None)
+        if opening is not None and opening < self.vocab_size:
+            columns[0].fill_(opening)
         cache = None
         with self.reading():
             while len(columns) < length:
