@@ -115,6 +115,8 @@ class Layout:
         if config.get_text_config() is not config:
             raise unsupported(model, "it wraps a language model; retrofit that one")
         decoder, depth = model.get_decoder(), getattr(config, "num_hidden_layers", None)
+        if decoder is model or not isinstance(decoder, PreTrainedModel):  # it goes by names
+            decoder = next((m for m in model.children() if isinstance(m, PreTrainedModel)), model)
         path = next((name for name, module in model.named_modules() if module is decoder), "")
         modules = decoder.named_modules()
         lists = (name for name, m in modules if isinstance(m, nn.ModuleList) and len(m) == depth)

@@ -22,7 +22,7 @@ SIZES = {
     VOCAB: "vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd n_embed embed_dim word_embed_proj_dim embedding_size",
     4: """num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts num_local_experts
-        n_routed_experts moe_num_experts rotary_dim""",
+        n_routed_experts moe_num_experts rotary_dim encoder_layers""",
     2: """num_attention_heads n_head n_heads num_heads decoder_attention_heads num_key_value_heads
         num_experts_per_tok moe_topk moe_k eos_token_id""",
     16: """head_dim v_head_dim kv_lora_rank q_lora_rank intermediate_size moe_intermediate_size
@@ -34,6 +34,20 @@ SIZES = {
     0: "pad_token_id",
     0.1: "initializer_range",
 }
+# What a few families' default configs lack.
+EXTRA = {
+    "cpmant": {"dim_head": 8, "dim_ff": 16},
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 16, "hidden_size": 32},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 5},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mimo_v2_flash": {"num_attention_heads": 4},
+    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xlm": {"emb_dim": 32},
+}
 
 
 def tiny(family):
@@ -43,7 +57,7 @@ def tiny(family):
         sizes.pop("head_dim", None)
     if saved.get("sliding_window"):
         sizes["sliding_window"] = 5
-    config = AutoConfig.for_model(family, **sizes)
+    config = AutoConfig.for_model(family, **sizes | EXTRA.get(family, {}))
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
     if size > MAX_PARAMETERS:
