@@ -29,6 +29,9 @@ class CachedAttention(Site):
     """`args` and `kwargs` are those of one call over whole rows."""
 
     def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        # Such a mask would be laid over both sets of keys, and a short trial might not show it.
+        if any(buffer.dtype == torch.bool for buffer in module.buffers()):
+            raise ValueError("its attention keeps a mask of its own")
         self.module = module
         names = list(inspect.signature(type(module).forward).parameters)[1:]
         self.input_name = names[0]
