@@ -4,9 +4,10 @@ from json import dumps
 from pathlib import Path
 from typing import Any
 
-from hf_state.recipes.saved import check_writable, load_classifier
+from hf_state.recipes import story_report
+from hf_state.recipes.saved import check_writable, load_classifier, load_story
 from hf_state.tasks.evaluation import evaluate_lengths
-from hf_state.tasks.plot import check_format, plot_lengths
+from hf_state.tasks.plot import check_format, plot_answers, plot_lengths
 
 
 def evaluate_model(
@@ -22,11 +23,14 @@ def evaluate_model(
 ) -> int:
     """Run a token classifier on long random sequences, and report accuracy by length.
 
+    A model trained on stories is asked one question about each, through `generate`.
+
     Args:
         folder: A saved model, or its repo id on the Hub.
         task: A task's name or an automaton file. By default, the task saved with the model.
-        max_length: Symbols in each sequence.
-        num_sequences: By default as many as fit in 1,000,000 steps, from 1 to 512.
+        max_length: Symbols in each sequence, or tokens in the longest story.
+        num_sequences: By default as many as fit in 1,000,000 steps, from 1 to 512. Of
+            stories, 40 at each length, and fewer past 125,000 tokens.
         seed: Seed of the sequences.
         json: Print the report as JSON.
         plot: Also draw it in this .png, .svg or .pdf file.
@@ -35,6 +39,17 @@ def evaluate_model(
     if plot is not None:
         check_format(Path(plot))
         check_writable(Path(plot), overwrite)
+    title = Path(folder).resolve().name
+    if story := load_story(folder, task):
+        model, teller = story
+        report = story_report.measure_answers(
+            model, teller, max_length=max_length, count=num_sequences, seed=seed
+        )
+        print(dumps(report, indent=2) if json else story_report.table(report))
+        if plot is not None:
+            chance = 1 / len(teller.grammar.things)
+            plot_answers({title: report["by_length"]}, chance=chance).savefig(plot)
+        return 0
     model, tokenizer, target = load_classifier(folder, task)
     report = evaluate_lengths(
         model,
@@ -47,7 +62,7 @@ def evaluate_model(
     )
     print(dumps(report, indent=2) if json else _table(report))
     if plot is not None:
-        plot_lengths(report, title=Path(folder).resolve().name).savefig(plot)
+        plot_lengths(report, title=title).savefig(plot)
     return 0
 
 

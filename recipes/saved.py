@@ -1,13 +1,15 @@
-"""Opening a saved token classifier with its task, and claiming a file for a result."""
+"""Opening a saved model with its task, and claiming a file for a result."""
 
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoModelForTokenClassification,
     AutoTokenizer,
     PreTrainedConfig,
@@ -18,6 +20,8 @@ from transformers.utils import has_file, logging
 
 from hf_state.automata import Automaton
 from hf_state.tasks import load_task
+from hf_state.tasks.story import Grammar
+from hf_state.tasks.storyteller import Storyteller
 
 
 def load_classifier(
@@ -27,26 +31,31 @@ def load_classifier(
     config = _load_config(folder)
     target = _saved_task(folder, config) if task is None else load_task(task)
     if not any(name.endswith("ForTokenClassification") for name in config.architectures or ()):
-        raise ValueError(f"{folder} holds no token classifier; `hf-state train nfsm` saves one.")
-    logging.disable_progress_bar()
-    try:
-        model, report = AutoModelForTokenClassification.from_pretrained(
-            folder,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
+        raise ValueError(
+            f"{folder} holds no token classifier or story model; `hf-state train nfsm` and "
+            "`hf-state train retrofit-story` save them."
         )
-    except SafetensorError as error:
-        raise ValueError(f"{folder}: The weights are damaged ({error}); save them again.") from None
-    # transformers would fill these with random numbers.
-    if absent := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
-        raise ValueError(f"{folder}: The weights do not fit config.json at {min(absent)}.")
-    tokenizer = None
+    model, tokenizer = _load_model(AutoModelForTokenClassification, folder, config), None
     if not getattr(config, "symbols", None) and has_file(folder, "tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return model, tokenizer, target
+
+
+def load_story(folder: str, task: str | None) -> tuple[PreTrainedModel, Storyteller] | None:
+    """A model that was trained on stories, and their teller. None if it is another kind."""
+    config = _load_config(folder)
+    if (story := getattr(config, "story", None)) is None:
+        return None
+    if task is not None:
+        raise ValueError(f"{folder} is tested on the stories in its config.json; drop --task.")
+    try:
+        grammar = Grammar.from_dict(story)
+    except ValueError as error:
+        raise ValueError(f"{folder}: The story in config.json is unusable. {error}") from None
+    if not has_file(folder, "tokenizer_config.json"):
+        raise FileNotFoundError(f"{folder} has no tokenizer; save its base's beside the model.")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return _load_model(AutoModelForCausalLM, folder, config), Storyteller(grammar, tokenizer)
 
 
 def check_writable(path: Path, overwrite: bool) -> None:
@@ -78,6 +87,25 @@ def _load_config(folder: str) -> PreTrainedConfig:
                 f"There is no folder {folder}, and no such model could be fetched from the Hub."
             ) from error
         raise
+
+
+def _load_model(auto_class: Any, folder: str, config: PreTrainedConfig) -> PreTrainedModel:
+    logging.disable_progress_bar()
+    try:
+        model, report = auto_class.from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except SafetensorError as error:
+        raise ValueError(f"{folder}: The weights are damaged ({error}); save them again.") from None
+    # transformers would fill these with random numbers.
+    if absent := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
+        raise ValueError(f"{folder}: The weights do not fit config.json at {min(absent)}.")
+    return model
 
 
 def _saved_task(folder: str, config: PreTrainedConfig) -> Automaton:

@@ -1,10 +1,13 @@
-"""The plot of accuracy by length."""
+"""Plots of accuracy by length."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -17,11 +20,7 @@ def check_format(path: Path) -> None:
 
 def plot_lengths(report: Mapping[str, Any], *, title: str) -> "Figure":
     """Draw a report of `evaluate_lengths`."""
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter, StrMethodFormatter
-
-    figure = Figure(figsize=(6.4, 3.6), dpi=150, layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _frame("Length", "Accuracy")
     lengths = [row["length"] for row in report["by_length"]]
     for field, style, label in (
         ("accuracy", "o-", "labels that are right"),
@@ -34,11 +33,45 @@ def plot_lengths(report: Mapping[str, Any], *, title: str) -> "Figure":
         axes.plot(lengths, [row[field] for row in report["by_length"]], style, label=label)
     if (first := report["first_failing_length"]) is not None:
         axes.axvline(first, color="0.4", linestyle=":", label=f"first error, at {first:,}")
-    axes.set(xscale="log", xlabel="Length", ylabel="Accuracy", ylim=(-0.04, 1.04))
+    axes.set_title(title, parse_math=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
+    return figure
+
+
+def plot_answers(curves: Mapping[str, Sequence[Mapping[str, Any]]], *, chance: float) -> "Figure":
+    """Draw each model's rows of `length`, `asked` and `right`, with 95% intervals."""
+    figure, axes = _frame("Tokens in the story", "Answers that are right")
+    lines = []
+    for rows, marker in zip(curves.values(), cycle("osD^v")):
+        lengths = [row["length"] for row in rows]
+        lines += axes.plot(lengths, [r["right"] / r["asked"] for r in rows], marker=marker, ms=4)
+        low, high = zip(*(_wilson(row["right"], row["asked"]) for row in rows), strict=True)
+        axes.fill_between(lengths, low, high, color=lines[-1].get_color(), alpha=0.12, lw=0)
+    lines.append(axes.axhline(chance, color="0.4", linestyle=":"))
+    labels = [*curves, "guessing (bands are 95% intervals)"]
+    legend = figure.legend(lines, labels, loc="outside lower center", frameon=False, fontsize=8)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure
+
+
+def _frame(x: str, y: str) -> tuple["Figure", "Axes"]:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter, StrMethodFormatter
+
+    figure = Figure(figsize=(6.4, 3.6), dpi=150, layout="constrained")
+    axes = figure.subplots()
+    axes.set(xscale="log", xlabel=x, ylabel=y, ylim=(-0.04, 1.04))
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.tick_params(which="minor", labelbottom=False)
     axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
-    axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
-    return figure
+    return figure, axes
+
+
+def _wilson(right: int, asked: int, z: float = 1.96) -> tuple[float, float]:
+    """Wilson's interval, which keeps a width when every answer is right."""
+    spread = z * math.sqrt(right * (asked - right) / asked + z**2 / 4)
+    return (right + z**2 / 2 - spread) / (asked + z**2), (right + z**2 / 2 + spread) / (
+        asked + z**2
+    )

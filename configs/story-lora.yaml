@@ -1,0 +1,4 @@
+# Beside retrofit-story: LoRA alone, on answers, for the same CPU time.
+recipe: story
+method: lora
+answer_steps: 300
