@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers import Cache, DynamicCache
 
@@ -26,7 +26,7 @@ class _Segment:
 
 
 def backward_next_token(
-    model: nn.Module,
+    model: Any,
     batch: dict[str, Tensor],
     scale: float,
     *,
@@ -69,7 +69,7 @@ def backward_next_token(
 
 
 def logits_at_targets(
-    model: nn.Module,
+    model: Any,
     batch: dict[str, Tensor],
     span: slice = slice(None),
     cache: Cache | None = None,
@@ -82,11 +82,13 @@ def logits_at_targets(
     targets, mask = batch["targets"][:, span], batch["attention_mask"]
     wanted = targets != IGNORED
     columns = wanted.any(dim=0).nonzero()[:, 0]
+    windowed = getattr(model.config, "windowed", False)
     keep: Any
     if not len(columns):
         keep, targets = 1, targets[:, -1:]
-    elif 2 * wanted.sum() >= len(wanted) * len(columns):
-        keep, targets = columns, targets[:, columns]  # this form lets a windowed model skim
+    elif len(wanted) * (len(columns) - windowed * columns[0]) <= wanted.sum():
+        # Whole columns waste some logits, but let a windowed model skim all that is before them.
+        keep, targets = columns, targets[:, columns]
     else:
         keep, targets = wanted, targets[wanted]
     if not mask.all():

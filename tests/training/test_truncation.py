@@ -134,11 +134,13 @@ def test_a_windowed_model_skims_the_prompt():
     model.backbone.model.layers[0].register_forward_hook(
         lambda _, a, out: seen.append(out.shape[1])
     )
-    ids = [tokens(1, length)[0] for length in (200, 150)]
-    truncated(
-        model, [{"input_ids": r, "labels": F.pad(r[-1:], (len(r) - 1, 0), value=-100)} for r in ids]
-    )
-    assert 0 < sum(seen) <= 2 * model.config.window
+    rows = [{"input_ids": tokens(1, length)[0]} for length in (200, 150, 90)]
+    for back, row in enumerate(rows, start=1):  # no two answers share a column
+        row["labels"] = torch.full_like(row["input_ids"], -100).index_fill(
+            0, torch.tensor(-back), 5
+        )
+    truncated(model, rows)
+    assert 0 < sum(seen) <= 4 * model.config.window
 
 
 @pytest.mark.parametrize("kept", [1, 2, 4])
