@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
 from hf_state.lens.base import Lens, fitting_cells
 from hf_state.lens.regression import Affine, Ridge
@@ -58,7 +59,7 @@ class JacobianLens(_FittedLens):
         sums = torch.zeros(len(lens.layers), size, size, device=subject.backbone.device)
         rows = [t.ids[0] for t in islice(subject.batches(texts, 1, max_length), sweeps * size)]
         jobs = list(zip(torch.arange(size).repeat_interleave(sweeps).tolist(), cycle(rows)))
-        for start in range(0, len(jobs), batch_size):
+        for start in tqdm(range(0, len(jobs), batch_size), cls.name, delay=2, disable=None):
             channels, batch = zip(*jobs[start : start + batch_size], strict=True)
             index = torch.tensor(channels, device=sums.device)
             with subject.reading(grad=True):
@@ -99,7 +100,8 @@ class LinearProbe(_FittedLens):
         """The arguments are those of `LexFrame.fit`."""
         lens = cls(model, tokenizer)
         ridges: dict[int, Ridge] = defaultdict(Ridge)
-        for tokens in lens._subject.batches(texts, batch_size, max_length):
+        batches = lens._subject.batches(texts, batch_size, max_length)
+        for tokens in tqdm(batches, cls.name, unit=" batches", delay=2, disable=None):
             with lens._subject.reading():
                 trace = Trace(lens._subject, tokens)
                 used, folds = fitting_cells(trace)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from hf_state.retrofit.backbone import Layout
@@ -21,7 +22,7 @@ Text = str | Sequence[str] | Tensor | Sequence[int] | Sequence[Sequence[int]] | 
 READING = ContextVar("READING", default=False)
 """True while a lens runs the model, which steering then leaves alone."""
 
-SAMPLES, SAMPLE_LENGTH = 64, 64  # what `texts=None` draws from the model
+SAMPLES, SAMPLE_LENGTH = 32, 64  # what `texts=None` draws from the model
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ class Subject:
             columns[0].fill_(opening)
         cache = None
         with self.reading():
-            while len(columns) < length:
+            for _ in tqdm(range(length - 1), "Sampling", delay=2, disable=None):
                 last = columns[-1].to(self.backbone.device)
                 outputs = self.model(input_ids=last, cache=cache, use_cache=True, return_dict=True)
                 cache, chances = outputs.cache, outputs.logits[:, -1].float().softmax(-1)
