@@ -41,12 +41,13 @@ class FeedbackLine:
         return {"deep": line, "count": counts[:, -1]}, self._ends(counts, mask)[:, -1]
 
     def delayed(self, state: State, length: int, mask: Tensor | None) -> Tensor:
-        """For the next `length <= block_size` positions, the state `block_size` real tokens back.
+        """For the next `length` positions, the state `block_size` real tokens back.
 
-        It is zero before the first token. A piece that opens a new document needs a new line.
+        It is zero before the first token, and meaningless past `block_size` new ones. A piece that
+        opens a new document needs a new line.
         """
         arrived = count_tokens(torch.zeros_like(state["count"]), length, mask, None)
-        return take_columns(state["deep"], (arrived - 1).clamp(min=0))
+        return take_columns(state["deep"], (arrived - 1).clamp(0, self.block_size - 1))
 
     def _ends(self, counts: Tensor, mask: Tensor | None) -> Tensor:
         ends = counts % self.block_size == 0

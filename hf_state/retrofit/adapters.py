@@ -38,6 +38,12 @@ def lora_config(model: PreTrainedModel, r: int = 16, **options: Any) -> "LoraCon
             "Call `save_pretrained` first; `grafts_only=True` is enough.",
             stacklevel=2,
         )
+    if grafted and any(p.dtype.itemsize < 4 for p in model.get_submodule("grafts").parameters()):
+        warnings.warn(
+            "The grafts are in half precision, where small updates are lost or overflow, and peft "
+            "widens only LoRA's weights. Call `model.float()`, and train with `bf16=True`.",
+            stacklevel=2,
+        )
     linear = {
         name.removesuffix(".base_layer"): module  # if it has an adapter already
         for name, module in model.named_modules()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -76,8 +77,10 @@ class FeedbackAdapter(FeedbackGraft):
         super().__init__(hidden_size, spec)
         self.proj = nn.Linear(hidden_size, hidden_size, bias=False)
 
-    def max_tokens(self, run: Run) -> int:
-        return self.spec.block_size
+    def max_tokens(self, run: Run) -> int | None:
+        """Behind a shut gate nothing waits, so a fresh retrofit rounds just as its base does."""
+        shut = not torch.is_grad_enabled() and not self.gate.gate.any()
+        return None if shut else self.spec.block_size
 
     def _read(self, hidden: Tensor, run: Run) -> Tensor:
         deep = self.line.delayed(self._line(run, hidden), hidden.shape[1], run.mask)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from backbones import FAMILIES, backbone, grafted
-from contract import CLOSE, generate, tokens
+from contract import CLOSE, generate, states, tokens
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -152,3 +152,15 @@ def test_memory_tokens_surround_each_segment():
         memory = states[:, -2:]
         expected.append(base.lm_head(states[:, 2:-2]))
     assert_close(model(ids).logits, torch.cat(expected, dim=1), **CLOSE)
+
+
+@torch.no_grad()
+def test_fresh_feedback_runs_in_one_piece_and_leaves_the_state_of_many():
+    base, ids, lengths = backbone(), tokens(), []
+    model = hs.retrofit(base, hs.Feedback(source=2, target=0, block_size=3))
+    base.model.layers[0].register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[1]))
+    whole = model(ids, use_cache=True)
+    assert lengths == [ids.shape[1]]
+    assert torch.equal(whole.logits, base(ids).logits)
+    with torch.enable_grad():
+        assert_close(states(whole.cache), states(model(ids, use_cache=True).cache), **CLOSE)

@@ -182,3 +182,10 @@ def test_a_classifiers_adapter_reloads_with_its_head(head, tmp_path):
         tokens(),
     )
     assert_close(loaded(ids).logits, model(ids).logits, **CLOSE)
+
+
+def test_lora_config_warns_of_grafts_in_half_precision(tmp_path):
+    model = from_folder(tmp_path / "base", dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path / "start")
+    with pytest.warns(UserWarning, match="half precision"):
+        hs.lora_config(model)
