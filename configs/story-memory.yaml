@@ -1,5 +1,5 @@
 # Beside retrofit-story: memory tokens and LoRA, on answers, for the same CPU time.
 recipe: story
 method: memory
-answer_steps: 220
-max_length: 1000
+answer_steps: 150
+max_length: 256

@@ -30,7 +30,7 @@ def evaluate_model(
         task: A task's name or an automaton file. By default, the task saved with the model.
         max_length: Symbols in each sequence, or tokens in the longest story.
         num_sequences: By default as many as fit in 1,000,000 steps, from 1 to 512. Of
-            stories, 40 at each length, and fewer past 125,000 tokens.
+            stories, 40 at each length, and fewer past 50,000 tokens.
         seed: Seed of the sequences.
         json: Print the report as JSON.
         plot: Also draw it in this .png, .svg or .pdf file.

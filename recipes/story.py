@@ -35,7 +35,7 @@ def train_story(
     window: int = 32,
     layer: int | None = None,
     state_steps: int = 1000,
-    answer_steps: int = 400,
+    answer_steps: int = 250,
     max_steps: int | None = None,
     max_length: int = 1_000_000,
     num_questions: int | None = None,
@@ -58,7 +58,7 @@ def train_story(
         answer_steps: Steps on answers.
         max_steps: No stage takes more steps than this.
         max_length: Tokens in the longest test story.
-        num_questions: At each test length. By default 40, and fewer past 125,000 tokens.
+        num_questions: At each test length. By default 40, and fewer past 50,000 tokens.
         eval_text: A text file, table or dataset on which to compare a graft with the base.
         seed: Of the new weights, and of the stories for training and for testing.
         overwrite: Replace a model that `output_dir` already holds.

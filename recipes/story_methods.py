@@ -22,14 +22,14 @@ from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.memory import Memory
 from hf_state.retrofit.mix import Mix
 from hf_state.tasks.story_rows import Row, StoryRows
-from hf_state.training.aiming import aimed
+from hf_state.training.aiming import fit_selectors
 from hf_state.training.sites import mix_sites
-from hf_state.training.stage import Retention, Stage
+from hf_state.training.stage import Stage
 from hf_state.training.staged import train
 
 WIDTH = 256
 STATE_LENGTH, STATE_BATCH, STATE_RATE = 64, 16, 1e-2
-ANSWER_BATCH, ANSWER_RATE, AIMING_ROWS = 4, 4e-3, 256
+ANSWER_BATCH, ANSWER_RATE, QUESTION_ROWS = 4, 4e-3, 400
 LORA_RANK, LORA_RATE, LORA_WINDOWS, MEMORY_TOKENS = 16, 1e-3, 8, 8
 # Rounds on the proof's weakest texts go on until every decision leads by this much.
 MARGIN, MAX_ROUNDS, WEAKEST = 1.0, 12, 64
@@ -66,8 +66,7 @@ class Lesson:
                 use_cpu=model.device.type == "cpu",
                 dataloader_pin_memory=False,
             )
-            prose = [{"input_ids": ids} for ids in self.rows.prose]
-            train(model, {"train": rows, "prose": prose}, args, stages=[stage])
+            train(model, rows, args, stages=[stage])
         model.eval()
 
     def note(self, loss: str, steps: int, rows: list[Row]) -> None:
@@ -153,22 +152,15 @@ def teach_memory(lesson: Lesson) -> Any:
 
 
 def _teach_writing(lesson: Lesson, model: Any, *readout: str) -> Any:
-    """Train what lies between the state and the backbone, and nothing that the state rests on."""
-    trains = tuple(
-        f"grafts.*.{name}" for name in (*readout, "select_proj.*", "write_proj.*", "gate.*")
-    )
+    """Fit the selector to who is asked about, and train the way from the state to the backbone."""
+    rows = [lesson.rows.questions(lesson.window) for _ in range(QUESTION_ROWS)]
+    lesson.note("question", 1, rows)
+    fit_selectors(model, rows, torch.as_tensor(lesson.rows.prose))
+    trains = tuple(f"grafts.*.{name}" for name in (*readout, "write_proj.*", "gate.*"))
     stage = Stage(
-        steps=lesson.answer_steps,
-        trains=trains,
-        learning_rate=ANSWER_RATE,
-        batch_size=ANSWER_BATCH,
-        retention=Retention(
-            loss="write", dataset="prose", num_rows=len(lesson.rows.prose), batch_size=1
-        ),
+        steps=lesson.answer_steps, trains=trains, learning_rate=ANSWER_RATE, batch_size=ANSWER_BATCH
     )
-    rows = [lesson.answer_row(index) for index in range(AIMING_ROWS)]
-    with aimed(model, rows, torch.as_tensor(lesson.rows.prose)):
-        lesson.run(model, stage, lesson.answer_row)
+    lesson.run(model, stage, lesson.answer_row)
     return model
 
 

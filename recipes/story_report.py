@@ -15,9 +15,9 @@ from hf_state.tasks.answering import Question, is_answered, perplexity_change, s
 from hf_state.tasks.storyteller import Storyteller
 
 LENGTHS = (64, 128, 256, *(10**power for power in range(3, 10)))
-QUESTIONS, TOKENS_PER_LENGTH = 40, 5_000_000
+QUESTIONS, TOKENS_PER_LENGTH = 40, 2_000_000
 HELD_OUT_LENGTH = 128  # enough swaps that ignoring them does no better than chance
-SPANS, SPAN_LENGTH = 40, 64
+SPANS, SPAN_LENGTH = 32, 64
 TESTED_NOT_PROVED = "The backbone's answer is tested, not proved."
 
 

@@ -16,7 +16,7 @@ import hf_state as hs
 from hf_state.recipes import cli, story_methods
 from hf_state.tasks.story import Grammar
 from hf_state.tasks.text import train_tokenizer
-from hf_state.training.aiming import SHUT, aimed
+from hf_state.training.aiming import SHUT, aimed, fit_selectors
 
 GRAMMAR = {
     "names": ["Ann", "Bo", "<i>Cy"],
@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
 def train(folder, name, *flags):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(story_methods, "WIDTH", 96)
-        patch.setattr(story_methods, "AIMING_ROWS", 32)
+        patch.setattr(story_methods, "QUESTION_ROWS", 32)
         words = ["train", folder / "run.yaml", "--output_dir", folder / name, *flags]
         return cli.main([str(word) for word in words])
 
@@ -196,3 +196,20 @@ def test_aiming_fits_the_selector_to_the_answers_and_leaves_a_plain_model():
     (gradient,) = torch.autograd.grad(errors + 0.02 * fit.square().sum(), fit)
     assert fit.norm() > 1
     assert gradient.abs().max() < 1e-3
+
+
+def test_a_fitted_selector_tells_questions_apart_and_is_shut_elsewhere():
+    mix = hs.Mix(hs.NFSM(), layers=[0], source="embeddings")
+    model = hs.retrofit(backbone(hidden_size=64), mix, window=8)
+    # Tokens 1 and 2 are the two questions, and `tokens` never draws them.
+    ids, labels, asked = tokens(64, 13), torch.full((64, 13), -100), torch.arange(64) % 2
+    ids[:, 11], labels[:, 12] = 1 + asked, asked
+    before = model(ids).logits
+    rows = [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
+    fit_selectors(model, rows, tokens(32, 8))
+    assert_close(model(ids).logits, before)
+    site = model.grafts()[0].at["0"]
+    selected = site.select_proj(site.hidden_norm(model.get_input_embeddings().weight))
+    assert selected[3:].max() < -100
+    assert selected[1:3].mean().abs() < 2
+    assert (selected[1] - selected[2]).std() > 5

@@ -51,31 +51,46 @@ class StoryRows:
         labels = np.repeat(owners, durations, axis=0)
         return {"input_ids": np.array(tokens[:length]), "state_labels": labels[:length]}
 
+    def questions(self, window: int) -> Row:
+        """A row like those of `answers`, of any length, whose labels say who is asked about.
+
+        Each further token of an answer counts as another question.
+        """
+        ids, _, asked = self._story(window)
+        return {"input_ids": ids, "labels": asked}
+
     def answers(self, window: int) -> Row:
         """A short story that ends in a few questions, with labels on their answers.
 
         Where it can, it fills its last window, and keeps its answers in that window's second half.
         The backbone then runs once for them all, and the rest of the story is skimmed.
         """
-        teller, rng, stride = self.teller, self._rng, window - window // 2
         for _ in range(_TRIES):
-            story = teller.opening(rng) + teller.events(rng, int(rng.integers(window)))
-            tokens, owners = teller.tokens(story), teller.owners(story)
-            if rng.random() < _PROSE_SHARE:
-                tokens += [*self._sampled(), tokens[-1]]
-            labels, first, end = [_NO_LABEL] * len(tokens), 0, 0
-            # A question usually follows a story, so some rows have no other before their last.
-            for person in rng.permutation(len(owners))[: 1 if rng.random() < 0.2 else None]:
-                asked, answer, stop = teller.asking(owners, person)
-                first = first or len(tokens) + len(asked)
-                if end and len(tokens) + len(asked) + len(answer) - first > stride - _SLACK:
-                    break
-                tokens += [*asked, *answer, *stop]
-                labels += [*[_NO_LABEL] * len(asked), *answer, *[_NO_LABEL] * len(stop)]
-                end = len(tokens) - len(stop)
-            if (window + 1 - end) % stride < _SLACK:
+            ids, answers, _asked = self._story(window)
+            if (window + 1 - len(ids)) % (window - window // 2) < _SLACK:
                 break
-        return {"input_ids": np.array(tokens[:end]), "labels": np.array(labels[:end])}
+        return {"input_ids": ids, "labels": answers}
+
+    def _story(self, window: int) -> tuple[Integers, Integers, Integers]:
+        """Tokens that end in as many questions as half a window holds, and both kinds of label."""
+        teller, rng, stride = self.teller, self._rng, window - window // 2
+        story = teller.opening(rng) + teller.events(rng, int(rng.integers(window)))
+        tokens, owners = teller.tokens(story), teller.owners(story)
+        if rng.random() < _PROSE_SHARE:
+            tokens += [*self._sampled(), tokens[-1]]
+        questions: dict[int, int] = {}  # by the place of a token of an answer
+        # A question usually follows a story, so some rows have no other before their last.
+        for person in rng.permutation(len(owners))[: 1 if rng.random() < 0.2 else None]:
+            asked, answer, stop = teller.asking(owners, person)
+            start = len(tokens) + len(asked)
+            if questions and start + len(answer) - min(questions) > stride - _SLACK:
+                break
+            tokens += [*asked, *answer, *stop]
+            questions |= {start + n: person + n * len(owners) for n in range(len(answer))}
+        ids, places = np.array(tokens[: max(questions) + 1]), list(questions)
+        answers, numbers = np.full((2, len(ids)), _NO_LABEL)
+        answers[places], numbers[places] = ids[places], list(questions.values())
+        return ids, answers, numbers
 
     def _prose_like(self, sentence: Tokens) -> Tokens:
         """Tokens that change nothing: ordinary text, any words, or the sentence spoiled."""

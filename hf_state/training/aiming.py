@@ -2,8 +2,9 @@
 
 A `Mix` writes `W_o(silu(A·x) * state)`, with x the normed hidden state. Nearly all of x is the same
 at every question, so gradients find the part that says what is asked only slowly, and meanwhile
-the write grows on all text. Two ridge regressions on the frozen backbone's states put both right.
-They use no label but where the answers stand.
+the write grows on all text. Ridge regressions on the frozen backbone's states put both right.
+`aimed` needs to know only where the answers stand. `fit_selectors` is also told what each one asks,
+and reads that with half the error.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +23,34 @@ from hf_state.training.sites import Site, mix_sites, record
 SHUT = -64.0
 # Chosen on distilgpt2. The ridges are relative to x's mean square, which is 1.
 _OFFSET_RIDGE, _WHITENING_RIDGE, _WHITENING_GAIN, _GATE = 0.02, 0.5, 10.0, 0.3
+# A fit that gives little weight to other places is sharper at answers, and needs shutting further.
+FIT_SHUT, FIT_ELSEWHERE, FIT_RIDGE, _CODE_SCALE, _FIT_GATE = -128.0, 5e-3, 3e-4, 5.0, 0.1
+
+
+@torch.no_grad()
+def fit_selectors(model: Any, rows: Sequence[Mapping[str, Any]], prose: Tensor) -> None:
+    """Start each write afresh, with `A·x` a random code for each question and shut elsewhere.
+
+    `A` and the norm before it are then finished, and must be left out of training.
+
+    Args:
+        model: A windowed retrofit. It still equals its base afterwards.
+        rows: A few hundred with `input_ids` and `labels`, which here number the distinct questions
+            from 0, each in the place of its answer. Only their last windows are read.
+        prose: Ordinary text, `[N, T]`: a few thousand tokens.
+    """
+    sites = mix_sites(model)
+    due, elsewhere, questions = _hidden_states(model, sites, rows, prose)
+    for site in sites:
+        norm, select = site.module.hidden_norm, site.module.select_proj
+        x, other = norm(due[site.layer]).double(), norm(elsewhere[site.layer]).double()
+        codes = _CODE_SCALE * torch.randn(int(questions.max()) + 1, select.out_features).to(x)
+        moment = x.T @ x / len(x) + FIT_ELSEWHERE * other.T @ other / len(other)
+        wanted = x.T @ codes[questions] / len(x) + FIT_ELSEWHERE * FIT_SHUT * other.mean(0)[:, None]
+        moment.diagonal().add_(FIT_RIDGE)
+        select.weight.copy_(torch.linalg.solve(moment, wanted).T)
+        nn.init.zeros_(site.module.write_proj.weight)
+        nn.init.constant_(site.module.gate.gate, _FIT_GATE)
 
 
 @contextmanager
@@ -36,7 +65,7 @@ def aimed(model: Any, rows: Sequence[Mapping[str, Any]], prose: Tensor) -> Itera
         prose: Ordinary text, `[N, T]`: a few thousand tokens.
     """
     sites = mix_sites(model)
-    due, elsewhere = _hidden_states(model, sites, rows, prose)
+    due, elsewhere, _ = _hidden_states(model, sites, rows, prose)
     with ExitStack() as undo:
         for site in sites:
             select = site.module.select_proj
@@ -73,15 +102,16 @@ class _Whitened(nn.Module):
 
 def _hidden_states(
     model: Any, sites: list[Site], rows: Sequence[Mapping[str, Any]], prose: Tensor
-) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
-    """By layer, the states `[N, D]` from which an answer is predicted, and all the others."""
+) -> tuple[dict[int, Tensor], dict[int, Tensor], Tensor]:
+    """By layer, the states `[N, D]` that predict a label, and the others; then those labels."""
     window = model.config.window
-    stride, tokens, marks = window - window // 2, [], []
+    stride, tokens, marks, given = window - window // 2, [], [], []
     for row in rows:
         ids, labels = torch.as_tensor(row["input_ids"])[:-1], torch.as_tensor(row["labels"])[1:]
         start = max(0, -((window - len(ids)) // stride)) * stride
         tokens.append(ids[start:])
         marks.append(labels[start:] != IGNORED)
+        given.append(labels[start:][marks[-1]])
     if not any(mark.any() for mark in marks):
         raise ValueError("No row has a label in its last window, so there is nothing to aim at.")
     real = nn.utils.rnn.pad_sequence([torch.ones_like(mark) for mark in marks], batch_first=True)
@@ -94,4 +124,5 @@ def _hidden_states(
             layer: torch.cat([states[real & ~due], plain[layer].flatten(0, 1)])
             for layer, states in seen.items()
         },
+        torch.cat(given),
     )

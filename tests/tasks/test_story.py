@@ -109,6 +109,16 @@ def test_answer_rows_label_true_answers_in_one_window(teller):
     assert aligned == 30
 
 
+def test_question_rows_say_who_is_asked_about(teller):
+    rows = StoryRows(teller, np.zeros((1, 8), dtype=int), np.random.default_rng(0))
+    for _ in range(10):
+        ids, labels = rows.questions(32).values()
+        for place in np.flatnonzero(labels != -100):
+            further, person = divmod(labels[place], 5)
+            text = decode(teller, ids[: place - further])
+            assert text.endswith(f"Now {GRAMMAR.names[person]} has the")
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
