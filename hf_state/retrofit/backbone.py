@@ -140,12 +140,13 @@ class Layout:
         decoder, layers = model.get_submodule(self.decoder_path), self.layers(model)
         calls: list[RecordedCall] = []
         last: list[Tensor] = []
+        shape = (*inputs["inputs_embeds"].shape[:2], model.config.hidden_size)
 
         def visit(index: int, *args: Any, **kwargs: Any) -> Any:
             call = RecordedCall(modules[index], args, kwargs)
             if index != len(calls) or (calls and not _follows(call, calls[-1], last[-1])):
                 raise unsupported(model, "its layers are not a plain chain on one hidden state")
-            if call.hidden.shape != (*inputs["inputs_embeds"].shape[:2], model.config.hidden_size):
+            if call.hidden.shape != shape:
                 raise unsupported(model, "its hidden state is not [batch, length, hidden_size]")
             calls.append(call)
             last[:] = [step(calls, call.hidden)]
