@@ -8,6 +8,7 @@ from hf_state import auto  # noqa: F401
 from hf_state.automata.automaton import Automaton
 from hf_state.automata.certification import certify
 from hf_state.automata.extraction import extract
+from hf_state.lens.frame import LexFrame
 from hf_state.mixers.attention import Attention
 from hf_state.mixers.base import Mixer
 from hf_state.mixers.block_recurrent import BlockRecurrent
@@ -43,6 +44,7 @@ __all__ = [
     "DeltaProductConfig",
     "Feedback",
     "FeedbackConfig",
+    "LexFrame",
     "Loop",
     "Memory",
     "Mix",

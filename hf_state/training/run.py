@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,6 +65,8 @@ class Run:
             base = base_of(model, own_weights=changes).to(self.args.device)
         for index, (stage, found) in enumerate(zip(self.stages, self.found, strict=True)):
             finished = found is not None and found.step == stage.steps
+            if found and self.args.should_save:
+                print(f"Stage {index + 1} resumes from {found.folder}.", file=sys.stderr)
             retainer = None if finished else self._retainer(stage._retention, base)
             dropout, args = trains_backbone(model, stage), self.arguments[index]
             set_seed(args.seed)
@@ -180,7 +183,8 @@ def _stage_arguments(args: TrainingArguments, stage: Stage, number: int) -> Any:
 @contextmanager
 def _undoing_trainer(model: Any) -> Iterator[None]:
     """Trainer turns the cache off and checkpointing on, and wraps `forward` for autocast."""
-    use_cache, checkpointing = model.config.use_cache, model.is_activation_checkpointing
+    use_cache = getattr(model.config, "use_cache", True)
+    checkpointing = model.is_activation_checkpointing
     wrapped = "_original_forward" in vars(model)
     try:
         yield

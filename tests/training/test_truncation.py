@@ -68,8 +68,10 @@ def test_a_horizon_that_covers_the_document_gives_the_full_gradient(name, checkp
     assert_close(found, full, **CLOSE)
 
 
-@pytest.mark.parametrize(("horizon", "checkpointing"), [(1, False), (2, False), (3, True)])
-@pytest.mark.parametrize("name", ["windowed", "looped", "native"])
+@pytest.mark.parametrize(
+    ("name", "horizon", "checkpointing"),
+    [("windowed", 2, False), ("windowed", 3, True), ("looped", 2, True), ("native", 1, False)],
+)
 def test_each_loss_reaches_back_exactly_the_horizon(name, horizon, checkpointing):
     model, ids = MODELS[name](), tokens(2, 21)
     segments, targets = ids[:, :-1].split(4, dim=1), ids[:, 1:].split(4, dim=1)

@@ -1,0 +1,168 @@
+"""bAbI tasks 1 and 2 (Weston et al., arXiv 1502.05698): their files, and states that solve them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_state.automata.automaton import Integers
+
+_LINE = re.compile(r"(?P<number>\d+) +(?P<text>[^\t]+?) *(?:\t *(?P<answer>[^\t]+?) *(?:\t.*)?)?")
+_EVENTS = {
+    "move": re.compile(r"(\w+) (?:moved|went|went back|journeyed|travelled) to the (\w+)\."),
+    "take": re.compile(r"(\w+) (?:got|grabbed|picked up|took) the (\w+)(?: there)?\."),
+    "drop": re.compile(r"(\w+) (?:discarded|dropped|left|put down) the (\w+)(?: there)?\."),
+}
+
+
+class Question(NamedTuple):
+    facts: tuple[str, ...]  # every statement of its story so far
+    text: str
+    answer: str
+
+
+class Event(NamedTuple):
+    kind: str
+    person: str
+    target: str  # a place or a thing
+
+
+def read_babi(path: str | Path) -> list[Question]:
+    """A file's questions. Numbering starts again with each story; supporting facts are not read."""
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+    questions: list[Question] = []
+    facts: list[str] = []
+    for number, line in enumerate(map(str.strip, lines), start=1):
+        if not line:
+            continue
+        found = _LINE.fullmatch(line)
+        if not found or ("?" in found["text"]) != bool(found["answer"]):
+            raise ValueError(
+                f"{path}, line {number}: expected a number, then a statement, or a question with a "
+                "tab and its answer."
+            )
+        facts = [] if int(found["number"]) == 1 else facts
+        if found["answer"]:
+            questions.append(Question(tuple(facts), found["text"], found["answer"]))
+        else:
+            facts.append(found["text"])
+    if not questions:
+        raise ValueError(f"{path} holds no questions.")
+    return questions
+
+
+def stories(questions: Iterable[Question]) -> list[list[Question]]:
+    """Runs of questions, each with the facts of the one before and perhaps more."""
+    runs: list[list[Question]] = []
+    for question in questions:
+        if not runs or question.facts[: len(runs[-1][-1].facts)] != runs[-1][-1].facts:
+            runs.append([])
+        runs[-1].append(question)
+    return runs
+
+
+class World:
+    """What a training file's statements do to a set of independent finite-state heads.
+
+    Where people only move, each has a head that holds their place. Where they carry things, a
+    thing's place follows its holder's, and no head can read another. But a thing is always taken
+    where it lies. So each thing has a head for its holder and the place it was last carried to;
+    and for a thing that was never carried, each person has a head that follows them until they
+    first take it in a known place. Place 0 is unknown, and holder 0 is nobody.
+
+    Attributes:
+        sentences: Each of the file's wordings, with everyone and everything in it.
+        sizes: States of each head.
+        tables: `[sentence, head, state]`: the state after it.
+    """
+
+    def __init__(self, questions: Iterable[Question]) -> None:
+        told = {fact: _event(fact) for question in questions for fact in question.facts}
+        self.people = sorted({event.person for event in told.values()})
+        self.places = sorted({event.target for event in told.values() if event.kind == "move"})
+        self.things = sorted({event.target for event in told.values() if event.kind != "move"})
+        if not self.places:
+            raise ValueError("Nobody goes anywhere in the training file; give bAbI's task 1 or 2.")
+        self.sentences = sorted(
+            {
+                renamed(fact, {event.person: person, event.target: target})
+                for fact, event in told.items()
+                for person in self.people
+                for target in (self.places if event.kind == "move" else self.things)
+            }
+        )
+        self._span = span = len(self.places) + 1
+        if self.things:
+            self._pairs = list(product(self.things, self.people))
+            self.sizes = [(len(self.people) + 1) * span] * len(self.things)
+            self.sizes += [2 * span - 1] * len(self._pairs)
+        else:
+            self.sizes = [span] * len(self.people)
+        self.tables = np.stack([self._table(_event(sentence)) for sentence in self.sentences])
+
+    def states(self, sentences: Sequence[int]) -> Integers:
+        """`[1 + len(sentences), head]`: at the start, and after each."""
+        heads = np.arange(len(self.sizes))
+        states = [np.zeros_like(heads)]
+        for sentence in sentences:
+            states.append(self.tables[sentence, heads, states[-1]])
+        return np.stack(states)
+
+    def answers(self, facts: Iterable[str]) -> dict[str, str]:
+        """The questions that a story settles: about things if there are any, or else people."""
+        place: dict[str, str] = {}
+        holder: dict[str, str | None] = {}
+        for kind, person, target in map(_event, facts):
+            if kind == "move":
+                place[person] = target
+            else:
+                holder[target] = person if kind == "take" else None
+            if person in place:
+                place |= {thing: place[person] for thing in holder if holder[thing] == person}
+        names = {f"the {thing}": thing for thing in self.things} or {p: p for p in self.people}
+        return {f"Where is {said}?": place[name] for said, name in names.items() if name in place}
+
+    def is_stated(self, text: str) -> bool:
+        """Whether `text` holds a statement about these people, in any of bAbI's wordings."""
+        return any(
+            person in self.people and target in (self.places if kind == "move" else self.things)
+            for kind, pattern in _EVENTS.items()
+            for person, target in pattern.findall(text)
+        )
+
+    def _table(self, event: Event) -> Integers:
+        table = np.tile(np.arange(max(self.sizes)), (len(self.sizes), 1))
+        span, who = self._span, self.people.index(event.person)
+        place = self.places.index(event.target) + 1 if event.kind == "move" else None
+        if not self.things:
+            table[who] = place
+            return table
+        for head, thing in enumerate(self.things):
+            carried = table[head].reshape(-1, span)  # a view, by (holder, place)
+            if place is not None:
+                carried[who + 1] = (who + 1) * span + place
+            elif thing == event.target:
+                carried[:] = carried[who + 1 if event.kind == "take" else 0].copy()
+        for head, (thing, person) in enumerate(self._pairs, start=len(self.things)):
+            if person == event.person and place is not None:
+                table[head, :span] = place
+            elif (thing, person, "take") == (event.target, event.person, event.kind):
+                table[head, 1:span] += span - 1
+        return table
+
+
+def renamed(text: str, names: dict[str, str]) -> str:
+    return re.sub(r"\w+", lambda word: names.get(word[0], word[0]), text)
+
+
+def _event(sentence: str) -> Event:
+    for kind, pattern in _EVENTS.items():
+        if found := pattern.fullmatch(sentence):
+            return Event(kind, *found.groups())
+    raise ValueError(f"{sentence!r} is no statement of bAbI's task 1 or 2, so it has no label.")
