@@ -114,6 +114,8 @@ def measure_lens(
         check_writable(output_dir / name, overwrite)
     known = read_calibration(calibration, MAX_CHARACTERS)
     held_out = read_text(text, split="test", separator="\n", max_characters=MAX_CHARACTERS)
+    if held_out == known:
+        raise ValueError("--text and --calibration hold the same text; test on another.")
     network, tokenizer = load_language_model(model)
     started, generator = time.process_time(), torch.Generator().manual_seed(seed)
     known_ids = encode(known, tokenizer)

@@ -16,7 +16,7 @@ from hf_state.models.pretrained import SHIM
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "README.md", f"{SHIM}.py"),
     *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
-    "model.grafts.safetensors",
+    *("model.grafts.safetensors", "results.json"),
     *("pytorch_model*.bin", "pytorch_model.bin.index.json"),
     *("adapter_config.json", "adapter_model.*"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),

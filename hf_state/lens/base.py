@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from hf_state.lens.regression import Affine
 from hf_state.lens.subject import Subject, Text, Tokens
 from hf_state.lens.trace import Layer, Trace, Transport
+from hf_state.retrofit.backbone import same_logits
 
 _TRIAL = 7  # tokens
 
@@ -102,7 +103,6 @@ def _trial(subject: Subject) -> Trace:
                 raise
             reason = f"its layers cannot run against another prefix ({error})"
             raise subject.unreadable(reason) from error
-    tolerance = 1e-3 if backbone.dtype in (torch.float32, torch.float64) else 0.2
-    if not (logits - expected).abs().max() <= tolerance * expected.abs().max():
+    if not same_logits(backbone, logits, expected):
         raise subject.unreadable("its logits change when a token is run apart from its prefix")
     return trace

@@ -26,7 +26,6 @@ from hf_state.lens.saving import load_estimates, save_estimates
 from hf_state.lens.steering import Steering
 from hf_state.lens.subject import Text
 from hf_state.lens.trace import Layer, Trace, Transport
-from hf_state.models.fingerprint import fingerprint
 
 
 class LexFrame(Lens):
@@ -69,7 +68,7 @@ class LexFrame(Lens):
                     pair = site.features(trace.native.inputs[name]), trace.outputs[name]
                     ridges[name].add(trace.pick(pair[0], used), trace.pick(pair[1], used), folds)
         frame._estimates = {name: ridge.solve() for name, ridge in ridges.items()}
-        frame._fingerprint = fingerprint(model)
+        frame._fingerprint = frame._subject.fingerprint()
         return frame
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
@@ -84,10 +83,11 @@ class LexFrame(Lens):
         """Load a calibration from a folder or the Hub. It is refused on any other weights."""
         frame = cls(model, tokenizer)
         frame._estimates, frame._fingerprint = load_estimates(folder)
-        if frame._fingerprint != fingerprint(model) or set(frame._sites) != set(frame._estimates):
+        same = frame._fingerprint == frame._subject.fingerprint()
+        if not same or set(frame._sites) != set(frame._estimates):
             raise ValueError(
                 f"The frame in {folder} was fitted to another model: the fingerprints of the "
-                "weights differ, or the steps do. Fit a new one."
+                "weights differ, or the grafts, window or adapter do. Fit a new one."
             )
         return frame
 

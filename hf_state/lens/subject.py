@@ -1,9 +1,11 @@
 """The model under a lens: its parts, and how text becomes its input."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import islice
 from typing import Any
 
@@ -13,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
+from hf_state.models.fingerprint import fingerprint
 from hf_state.retrofit.backbone import Layout
 from hf_state.retrofit.model import RetrofitModel
 
@@ -23,6 +26,7 @@ READING = ContextVar("READING", default=False)
 """True while a lens runs the model, which steering then leaves alone."""
 
 SAMPLES, SAMPLE_LENGTH = 32, 64  # what `texts=None` draws from the model
+_PLAIN = (bool, int, float, str, tuple)
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,28 @@ class Subject:
     def max_length(self) -> int | None:
         limit = getattr(self.backbone.config, "max_position_embeddings", None)
         return None if self.windowed else limit
+
+    def fingerprint(self) -> str:
+        """Of all that decides its states: weights, grafts, the window and the adapters in use."""
+        adapters = {
+            name
+            for module in self.inner.modules()
+            if isinstance(names := getattr(module, "active_adapters", None), list)
+            and not module.disable_adapters
+            for name in names
+        }
+        config = self.inner.config
+        # Options at their defaults are left out, so that a new option keeps old frames valid.
+        grafts = [
+            {
+                f.name: value
+                for f in fields(spec)
+                if type(value := getattr(spec, f.name)) in _PLAIN and value != f.default
+            }
+            for spec in (config.grafts if self.grafted else ())
+        ]
+        parts = fingerprint(self.inner), sorted(adapters), self.grafted and config.window, grafts
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def unreadable(self, reason: str) -> ValueError:
         return ValueError(f"Cannot read {type(self.model).__name__}: {reason}.")

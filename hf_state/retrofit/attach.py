@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_state.models.pretrained import Checkpointed
-from hf_state.retrofit.backbone import Layout, attention_name, unsupported
+from hf_state.retrofit.backbone import Layout, attention_name, same_logits, unsupported
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Driver, joined
 from hf_state.retrofit.graft import GraftSpec
@@ -91,6 +91,5 @@ def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
         raise unsupported(
             backbone, "its layers do not each keep their past in the cache, as a decoder's do"
         )
-    tolerance = 1e-3 if backbone.dtype == torch.float32 else 0.2
-    if not (logits - expected).abs().max() <= tolerance * expected.abs().max():
+    if not same_logits(backbone, logits, expected):
         raise unsupported(backbone, "its logits change when it runs from embeddings and in pieces")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
@@ -188,6 +189,12 @@ def check_attention_backend(model: PreTrainedModel) -> None:
             f"the attention backend {backend!r} is not supported; "
             "load it with attn_implementation='sdpa' or 'eager'",
         )
+
+
+def same_logits(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:
+    """Whether two runs of `model` differ by no more than rounding can explain."""
+    half = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
+    return bool((logits - expected).abs().max() <= (0.2 if half else 1e-3) * expected.abs().max())
 
 
 def unsupported(model: nn.Module, reason: str) -> ValueError:

@@ -24,6 +24,7 @@ _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token"
 class GraftsOnlySaving(SavedModel):
     config: RetrofitConfig
     backbone: PreTrainedModel
+    name_or_path: str
     _last_save = ""
 
     def save_pretrained(
