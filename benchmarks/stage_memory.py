@@ -22,7 +22,7 @@ import hf_state as hs
 from hf_state.recipes.retrofit import load_base
 from hf_state.retrofit.graft import GraftSpec
 
-CASES = [(1, True), (10, True), (2, False)]  # times the stage's length, and whether to truncate
+CASES = [(1, True), (10, True), (1, False)]  # times the stage's length, and whether to truncate
 
 
 def peak(config: dict[str, Any], factor: int, truncated: bool) -> str:

@@ -110,7 +110,7 @@ def train_babi(
     }
     sources = {"base": base, "task": task, "eval_task": eval_task}
     sources |= {"text": text, "eval_text": eval_text}
-    settings = {name: _public_name(str(source)) for name, source in sources.items()}
+    settings: dict[str, Any] = {name: _public_name(str(path)) for name, path in sources.items()}
     settings |= {"state_steps": states.steps, "answer_steps": answers.steps, "seed": seed}
     settings |= {"device": model.device.type, "threads": torch.get_num_threads()}
     with saving(output_dir, overwrite) as folder:

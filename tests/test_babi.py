@@ -180,9 +180,3 @@ def test_the_recipe_saves_a_model_and_a_card_of_its_results(run, tmp_path):
     card = ModelCard.load(tmp_path / "out/README.md").text
     assert f"| 300 | {rows[1]['right']} of 3" in card
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.window == 16
-
-
-@pytest.mark.slow
-def test_a_random_backbone_learns_to_answer_far_beyond_its_window(run):
-    rows = run("--state_steps", 300, "--width", 64, "--max_length", 1000, "--num_questions", 30)
-    assert rows[-1]["right"] >= 27

@@ -131,5 +131,8 @@ def test_rows_keep_their_form(tmp_path):
     (tmp_path / "b.csv").write_text("prompt,answer\na,b\n")
     for name in ("a.jsonl", "a.csv"):
         assert read_rows(str(tmp_path / name), split="train", max_characters=99) == rows[:2]
+    (tmp_path / "empty.jsonl").touch()
+    with pytest.raises(ValueError, match="holds no text"):
+        read_rows(str(tmp_path / "empty.jsonl"), split="train", max_characters=99)
     with pytest.raises(ValueError, match="`text`, or `prompt` and `completion`; there are prompt"):
         read_rows(str(tmp_path / "b.csv"), split="train", max_characters=99)

@@ -33,7 +33,7 @@ class Event(NamedTuple):
 def read_babi(path: str | Path) -> list[Question]:
     """A file's questions. Numbering starts again with each story; supporting facts are not read."""
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        lines = Path(path).read_text(encoding="utf-8-sig").replace("\xa0", " ").splitlines()
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
     questions: list[Question] = []
@@ -139,18 +139,18 @@ class World:
     def _table(self, event: Event) -> Integers:
         table = np.tile(np.arange(max(self.sizes)), (len(self.sizes), 1))
         span, who = self._span, self.people.index(event.person)
-        place = self.places.index(event.target) + 1 if event.kind == "move" else None
+        place = self.places.index(event.target) + 1 if event.kind == "move" else 0
         if not self.things:
             table[who] = place
             return table
         for head, thing in enumerate(self.things):
             carried = table[head].reshape(-1, span)  # a view, by (holder, place)
-            if place is not None:
+            if place:
                 carried[who + 1] = (who + 1) * span + place
             elif thing == event.target:
                 carried[:] = carried[who + 1 if event.kind == "take" else 0].copy()
         for head, (thing, person) in enumerate(self._pairs, start=len(self.things)):
-            if person == event.person and place is not None:
+            if person == event.person and place:
                 table[head, :span] = place
             elif (thing, person, "take") == (event.target, event.person, event.kind):
                 table[head, 1:span] += span - 1

@@ -93,7 +93,7 @@ class TrainingRows(Prompts):
         names = {old: new for g in groups for old, new in zip(g, rng.permutation(g), strict=True)}
         facts = tuple(renamed(fact, names) for fact in facts)
         first = Question(facts, renamed(text, names), renamed(answer, names))
-        spare = rng.integers(-window, 4 * window)
+        spare = int(rng.integers(-window, 4 * window))
         length = spare + sum(len(self.tokens(f" {fact}")) for fact in facts) if spare > 0 else 0
         tokens = next(self.blocks([first], length, rng)).tolist()
         labels, stride = [_NO_LABEL] * len(tokens), window - window // 2
@@ -113,7 +113,7 @@ class TrainingRows(Prompts):
         """Prose, a question, or a spoilt statement: a million tokens hold many near misses."""
         prose = self.haystack.prose(int(rng.integers(2, 14)), rng).tolist()
         first, second = (list(self._told[index]) for index in rng.integers(len(self._told), size=2))
-        place, kind = rng.integers(len(first)), rng.random()
+        place, kind = int(rng.integers(len(first))), rng.random()
         if kind < 0.3:
             words = prose
         elif kind < 0.4:  # tokens that the prose lacks

@@ -140,5 +140,7 @@ def _rows(source: str, split: str, forms: list[tuple[str, ...]]) -> Iterator[dic
                     raise ValueError(f"`{name}` must hold strings, not {type(row[name]).__name__}.")
             if filled := [form for form in present if (row[form[-1]] or "").strip()]:
                 yield {name: row[name] or "" for name in filled[0]}
+    except StopIteration:  # how `datasets` meets a file of JSON Lines that has none
+        return
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read {source}. {error}") from error
