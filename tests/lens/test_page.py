@@ -140,9 +140,12 @@ def test_the_command_names_mistakes_and_keeps_an_existing_page(saved, capsys):
 def test_the_tables_and_a_page_from_their_frame(saved, monkeypatch, capsys):
     monkeypatch.setattr("hf_state.lens.statistics.RESAMPLES", 20)
     sizes = {"length": 12, "calibration_rows": 8, "test_rows": 4, "batch_size": 4}
-    places = {"model": saved[0], "calibration": "prose.txt", "text": "prose.txt"}
+    places = {"model": saved[0], "calibration": "prose.txt", "text": "other.txt"}
+    Path("other.txt").write_text(PROSE[::-1], encoding="utf-8")
     flags = [f"--{name}={value}" for name, value in {**sizes, **places}.items()]
     command = ["train", "lens-tables", *flags, "--jacobian_sweeps=1", "--output_dir=out"]
+    assert cli.main([*command, "--text=prose.txt"]) == 2
+    assert "the same text" in capsys.readouterr().err
     assert cli.main(command) == 0
     assert "*0.16 / 0.15*" in Path("out/tables.md").read_text("utf-8")
     record = json.loads(Path("out/tables.json").read_text())
