@@ -12,10 +12,10 @@ from typing import Any
 from hf_state.tasks.plot import check_format, plot_answers
 
 TITLES = {
-    "nfsm": "NFSM graft: state labels and answers",
-    "delta_product": "DeltaProduct graft: state labels and answers",
-    "lora": "LoRA alone: answers",
-    "memory": "Memory and LoRA: answers",
+    "nfsm": "NFSM graft, with state labels",
+    "delta_product": "DeltaProduct graft, with state labels",
+    "lora": "LoRA alone, on answers only",
+    "memory": "Memory and LoRA, on answers only",
 }
 
 
