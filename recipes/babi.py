@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 from tqdm.auto import tqdm
 from transformers import DynamicCache, TrainingArguments, set_seed
 
@@ -21,10 +22,11 @@ from hf_state.recipes.output import check_output_dir, saving, write_card
 from hf_state.recipes.retrofit import capped, card_metadata, load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.mix import Mix
-from hf_state.tasks.babi import Question, read_babi, stories
+from hf_state.tasks.babi import Question, World, read_babi, stories
 from hf_state.tasks.babi_rows import Drawn, Prompts, Row, TrainingRows
 from hf_state.tasks.text import read_text
 from hf_state.training.aiming import aimed
+from hf_state.training.sites import mix_sites
 from hf_state.training.stage import Stage
 from hf_state.training.staged import train
 
@@ -94,6 +96,8 @@ def train_babi(
     graft = Mix(machine, layers=(layer,), source="embeddings", width=width)
     model = retrofit(backbone, graft, window=window)
     _run(model, states, partial(rows.states, STATE_LENGTH), seed)
+    if rows.world.things:
+        _start_from_places(model, rows.world)
     rng = np.random.default_rng(seed)
     examples = [rows.answers(window, rng) for _ in range(AIMING_ROWS)]
     ordinary = np.stack([rows.haystack.prose(4 * window, rng) for _ in range(PROSE_ROWS)])
@@ -159,6 +163,18 @@ def score(
                 progress.update()
     print(f"{title if length else 'The story alone'}: {right} of {asked}", flush=True)
     return {"length": length, "asked": asked, "right": right}
+
+
+@torch.no_grad()
+def _start_from_places(model: Any, world: World) -> None:
+    """Give states that name the same place the same value vector to start from.
+
+    Task 2 has 261 states. With a random vector for each, the write learns too slowly.
+    """
+    values = mix_sites(model)[0].module.mixer.values
+    codes = F.pad(torch.randn(len(world.places), values.shape[-1]), (0, 0, 1, 0))
+    values.copy_(codes[world.whereabouts()])
+    values[len(world.things) :] *= 0.4  # where a thing was carried outranks where it was found
 
 
 def _run(model: Any, stage: Stage, row: Callable[[np.random.Generator], Row], seed: int) -> None:

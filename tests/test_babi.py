@@ -99,6 +99,9 @@ def test_the_heads_states_settle_every_answer(tmp_path, things):
             never_carried += 1
         assert place > 0
         assert PLACES[place - 1] == answer
+        if things:
+            given = world.whereabouts()[np.arange(len(state)), state]
+            assert place == (given[subject] or given[len(things) :].reshape(2, -1)[subject].max())
     assert bool(never_carried) == bool(things)
 
 

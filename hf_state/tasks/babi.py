@@ -114,6 +114,12 @@ class World:
             states.append(self.tables[sentence, heads, states[-1]])
         return np.stack(states)
 
+    def whereabouts(self) -> Integers:
+        """`[head, state]`: the place that a state gives for its thing, or 0 if it gives none."""
+        states = np.arange(max(self.sizes))
+        taken_at = np.where(states < self.sizes[-1], states - len(self.places), 0).clip(min=0)
+        return np.stack([states % self._span] * len(self.things) + [taken_at] * len(self._pairs))
+
     def answers(self, facts: Iterable[str]) -> dict[str, str]:
         """The questions that a story settles: about things if there are any, or else people."""
         place: dict[str, str] = {}
