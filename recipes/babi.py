@@ -17,8 +17,7 @@ from transformers import DynamicCache, TrainingArguments, set_seed
 
 from hf_state.mixers.nfsm import NFSM
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.language_model import _public_name
-from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
 from hf_state.recipes.retrofit import capped, card_metadata, load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.mix import Mix
@@ -86,6 +85,8 @@ def train_babi(
     questions, tested = read_babi(task), read_babi(eval_task)
     read = partial(read_text, separator="\n", max_characters=_MAX_CHARACTERS)
     prose, eval_prose = read(text, split="train"), read(eval_text, split="test")
+    if tested == questions or eval_prose == prose:
+        raise ValueError("--eval_task and --eval_text must differ from --task and --text.")
     backbone, tokenizer = load_base(base)
     rows, prompts = TrainingRows(questions, prose, tokenizer), Prompts(eval_prose, tokenizer)
 
@@ -114,7 +115,7 @@ def train_babi(
     }
     sources = {"base": base, "task": task, "eval_task": eval_task}
     sources |= {"text": text, "eval_text": eval_text}
-    settings: dict[str, Any] = {name: _public_name(str(path)) for name, path in sources.items()}
+    settings: dict[str, Any] = {name: public_name(str(path)) for name, path in sources.items()}
     settings |= {"state_steps": states.steps, "answer_steps": answers.steps, "seed": seed}
     settings |= {"device": model.device.type, "threads": torch.get_num_threads()}
     with saving(output_dir, overwrite) as folder:

@@ -24,7 +24,7 @@ from transformers import (
 from transformers.utils import logging
 
 from hf_state.recipes.architecture import build_config, require_positive
-from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
 from hf_state.tasks.text import END_OF_TEXT, encode, read_text, train_tokenizer
 
 HELD_OUT_SHARE = 0.05
@@ -98,6 +98,8 @@ def train_language_model(
         training, held_out = training[:cut], training[cut:]
     else:
         held_out = read(eval_text, eval_split)
+        if held_out == training:
+            raise ValueError("--eval_text holds the training text; give another, or leave it out.")
     encoder = train_tokenizer(training, vocab_size) if given is None else given
     rows: dict[str, Any] = {
         "train_dataset": _Windows("training", encode(training, encoder), length, stride=1),
@@ -140,8 +142,8 @@ def train_language_model(
         return 0
     print(_SUMMARY.format(**results))
     settings = {
-        "text": _public_name(text),
-        "eval_text": _public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
+        "text": public_name(text),
+        "eval_text": public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
         "length": length,
         "batch_size": batch_size,
         "max_steps": max_steps,
@@ -178,11 +180,6 @@ def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"{name} is no folder or Hub repo with a tokenizer to load.") from error
-
-
-def _public_name(source: str) -> str:
-    """A card may be published, so it leaves out the folders above a local file."""
-    return Path(source).resolve().name if Path(source).exists() else source
 
 
 def _token_fields(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:

@@ -77,6 +77,11 @@ def write_card(folder: Path, template: str, metadata: dict[str, Any], **fields: 
     card.save(folder / "README.md")
 
 
+def public_name(source: str) -> str:
+    """A card may be published, so it leaves out the folders above a local file."""
+    return Path(source).resolve().name if Path(source).exists() else source
+
+
 def _model_files(folder: Path) -> list[Path]:
     return [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
 

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments,
 from transformers.utils import logging
 
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.language_model import HELD_OUT_SHARE, _public_name
-from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.recipes.language_model import HELD_OUT_SHARE
+from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.graft import GraftSpec
 from hf_state.tasks.text import read_rows
@@ -88,6 +88,8 @@ def train_retrofit(
         data["train"], held_out = _hold_out(data["train"])
     else:
         held_out = read(eval_text, split=eval_split)
+        if held_out == data["train"]:
+            raise ValueError("--eval_text holds the training text; give another, or leave it out.")
     backbone, tokenizer = load_base(base)
     bare = retrofit(backbone, window=window).to(args["retrofit"].device)
     limit = None if bare.config.windowed else getattr(backbone.config, "max_position_embeddings", 0)
@@ -110,9 +112,9 @@ def train_retrofit(
         return 0
 
     settings = {
-        "base": _public_name(base),
-        "text": _public_name(text),
-        "eval_text": _public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
+        "base": public_name(base),
+        "text": public_name(text),
+        "eval_text": public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
         "window": window,
         "grafts": [spec.to_dict() for spec in plans["retrofit"]],
         "stages": [stage.to_dict() for stage in schedule["retrofit"]],

@@ -11,8 +11,7 @@ from transformers import set_seed
 
 from hf_state.recipes import story_report
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.language_model import _public_name
-from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
 from hf_state.recipes.retrofit import card_metadata, load_base
 from hf_state.recipes.story_methods import METHODS, Lesson
 from hf_state.retrofit.attach import retrofit
@@ -96,7 +95,7 @@ def train_story(
     report: dict[str, Any] = {
         "version": 1,
         "method": method,
-        "base": _public_name(base),
+        "base": public_name(base),
         "seed": seed,
         "stages": lesson.stages,
         "longest_row": lesson.longest,
@@ -111,7 +110,7 @@ def train_story(
     report |= story_report.measure_answers(model, teller, max_length=max_length, **options)
     if eval_text is not None:
         report["text"] = story_report.measure_text(model, teller, tokens, seed)
-        report["text"]["name"] = _public_name(eval_text)
+        report["text"]["name"] = public_name(eval_text)
     figures = story_report.table(report)
     with saving(output_dir, overwrite) as folder:
         model.save_pretrained(folder)

@@ -166,7 +166,7 @@ def run(tmp_path, tokenizer):
     tokenizer.save_pretrained(tmp_path / "base")
     files = {"task": simulated(40), "eval_task": simulated(40, seed=1)}
     flags = ["--base", tmp_path / "base", "--output_dir", tmp_path / "out", "--window", 16]
-    for name, content in (files | {"text": PROSE, "eval_text": PROSE}).items():
+    for name, content in (files | {"text": PROSE, "eval_text": PROSE * 2}).items():
         (tmp_path / f"{name}.txt").write_text(content)
         flags += [f"--{name}", tmp_path / f"{name}.txt"]
 

@@ -70,7 +70,7 @@ def test_state_bytes():
     keys_and_values, count = 2 * 96 * 4, 8
     assert state_bytes(shipped("lm-transformer"), 10) == 3 * (10 * keys_and_values + count)
     recurrent = shipped("lm-nfsm")
-    assert state_bytes(recurrent, 10) == state_bytes(recurrent, 100) == 3 * 4 * (8 * 6 + 3 * 96)
+    assert state_bytes(recurrent, 10) == state_bytes(recurrent, 100) == 3 * 4 * (32 * 4 + 3 * 96)
 
 
 def test_perplexity_is_that_of_the_saved_model_on_the_eval_split(tmp_path):

@@ -70,7 +70,10 @@ def test_it_trains_beside_lora_alone_and_the_card_has_the_results(run, tmp_path)
 def test_perplexity_is_that_of_the_saved_model_on_the_completions(run, tmp_path):
     rows = tmp_path / "rows.csv"
     rows.write_text("prompt,completion\r\none two, three four\r\n,\r\n", encoding="utf-8-sig")
-    assert run("--text", rows, "--eval_text", rows, "--max_steps", "1") == 0
+    other = tmp_path / "other.csv"
+    other.write_text("prompt,completion\nfour, two\n")
+    assert run("--text", rows, "--eval_text", rows, "--max_steps", "1") == 2
+    assert run("--text", other, "--eval_text", rows, "--max_steps", "1") == 0
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     ids = AutoTokenizer.from_pretrained(tmp_path / "out")("one two three four").input_ids
     loss = model(torch.tensor([ids]), labels=torch.tensor([[-100] * 2 + ids[2:]])).loss

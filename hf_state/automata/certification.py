@@ -64,6 +64,11 @@ def certify(
         max_configurations: Past this many, the verdict is "cannot say".
         progress: Count configurations on stderr.
     """
+    if not isinstance(target, Automaton):
+        raise ValueError(
+            f"The target must be an Automaton, not {target!r}; get one from `Automaton.read` or "
+            "`hf_state.tasks.load_task`."
+        )
     search = None
     try:
         mixers = finite_mixers(model)

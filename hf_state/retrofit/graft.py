@@ -129,5 +129,6 @@ def rms(hidden: Tensor) -> Tensor:
     Writes are scaled by it: residual streams differ a hundredfold between models and depths, and
     one learning rate should suit them all.
     """
-    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
+    wide = torch.promote_types(hidden.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=wide)
     return (norm * hidden.shape[-1] ** -0.5).to(hidden.dtype)

@@ -7,8 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from hf_state.mixers.base import MixerSpec, State
+from hf_state.mixers.base import MixerSpec, State, columns
 from hf_state.retrofit.graft import Gate, Graft, GraftSpec, Inner, Run, rms
+
+SKIMMED_AT_ONCE = 1024  # positions, so that the mixer's inputs stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +71,12 @@ class MixGraft(Graft):
         """Carry the state, with no backbone, over `rows [B, T]` of the table `run.embeddings`."""
         for index, site in self.at.items():
             name = f"{self.name}.{index}"
-            inputs = F.embedding(rows, site.read(run.embeddings))
-            run.store(name, site.mixer.advance(inputs, run.load(name) or None, mask=run.mask))
+            table, state = site.read(run.embeddings), run.load(name) or None
+            for start in range(0, rows.shape[1], SKIMMED_AT_ONCE):
+                span = slice(start, start + SKIMMED_AT_ONCE)
+                inputs = F.embedding(rows[:, span], table)
+                state = site.mixer.advance(inputs, state, mask=columns(run.mask, span))
+            run.store(name, state or {})
 
 
 class MixSite(nn.Module):

@@ -31,6 +31,8 @@ from hf_state.retrofit.windows import Embedded, Windows
 
 # A windowed model embeds a long input this many tokens at a time, or eight windows if that is more.
 TOKENS_AT_ONCE = 2048
+# It skips as many as have this many embedding entries: the more at once, the more of them repeat.
+ENTRIES_SKIPPED_AT_ONCE = 2**26
 
 
 class Decoded(NamedTuple):
@@ -192,8 +194,9 @@ class RetrofitModel(GraftsOnlySaving):
         self, windows: Windows, tokens: Tensor, mask: Tensor | None, start: int
     ) -> Depths:
         step, length = max(TOKENS_AT_ONCE, 8 * windows.size), tokens.shape[1]
-        for left in range(0, start, step):
-            span = slice(left, min(left + step, start))
+        leap = max(step, ENTRIES_SKIPPED_AT_ONCE // (len(tokens) * self.config.hidden_size))
+        for left in range(0, start, leap):
+            span = slice(left, min(left + leap, start))
             windows.skip(self._embed_distinct(tokens[:, span]), columns(mask, span))
         spans = [slice(left, left + step) for left in range(start, length, step)]
         return joined([windows(self._embed(tokens[:, s]), columns(mask, s)) for s in spans])

@@ -34,6 +34,8 @@ def evaluate_lengths(
     """
     if max_length < 1:
         raise ValueError(f"max_length must be at least 1, not {max_length}.")
+    if seed < 0:
+        raise ValueError(f"seed must be at least 0, not {seed}.")
     if num_sequences is None:
         num_sequences = max(1, min(_DEFAULT_SEQUENCES, _DEFAULT_STEPS // max_length))
     if num_sequences < 1:

@@ -94,6 +94,12 @@ def _read(given: Any, labels: str | None, tokenizer: Callable[[], Any]) -> Row:
     if not isinstance(given, Mapping):
         raise ValueError(f"A row is a dict or a string, not {type(given).__name__}.")
     columns = {name: value for name, value in given.items() if value is not None}
+    for name in ("position_ids", "seq_lengths", "completion_mask", "assistant_masks"):
+        if name in columns:
+            raise ValueError(
+                f"The column `{name}` is not supported; give one document in each row, with "
+                "`labels` of -100 where there is no loss."
+            )
     if "input_ids" not in columns:
         columns |= _tokenised(columns, tokenizer)
     if labels == "state_labels" and labels not in columns:

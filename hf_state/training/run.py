@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import TrainingArguments, set_seed
 
 from hf_state.models.fingerprint import fingerprint
 from hf_state.models.pretrained import SavedModel
+from hf_state.retrofit.graft import Gate
 from hf_state.training import checkpoints
 from hf_state.training.retention import Retainer, base_of, sample_rows
 from hf_state.training.rows import Row, Rows
@@ -29,6 +31,7 @@ _DECISIVE = (
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "neftune_noise_alpha"),
     *("optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"),
 )
+_HASHED_ROWS = 4096
 
 
 class Run:
@@ -74,7 +77,7 @@ class Run:
                 if found and finished:
                     checkpoints.load(model, found.folder)
                     continue
-                StageTrainer(
+                trainer = StageTrainer(
                     model,
                     args,
                     stage,
@@ -83,7 +86,15 @@ class Run:
                     record=self.records[index],
                     dropout=dropout,
                     callbacks=self.callbacks,
-                ).train(found and str(found.folder))
+                )
+                trainer.train(found and str(found.folder))
+                trainer.require_finite("update", trainer.trained)
+            # A later stage's checkpoints would not follow from this one's, once it is resumed.
+            if (step := trainer.state.global_step) < stage.steps:
+                raise InterruptedError(
+                    f"Stage {index + 1} was stopped after step {step} of {stage.steps}. Make the "
+                    "same call with a freshly loaded model to resume from its last checkpoint."
+                )
 
     def _stage_rows(self, index: int) -> Rows:
         stage, args = self.stages[index], self.arguments[index]
@@ -101,19 +112,22 @@ class Run:
         if spec is None:
             return None
         if spec.dataset is not None:
-            drawn = Rows(
-                _entry(self.dataset, spec.dataset),
-                spec.num_rows,
-                labels="labels",
-                length=lambda _: spec.length,
-                tokenizer=self.tokenizer,
-                seed=(self._data_seed, 0),
-            )
+            drawn = self._retained_rows(spec)
             return Retainer(spec, self.model, base.eval(), [drawn[i] for i in range(len(drawn))])
         if (shape := (spec.num_rows, spec.length)) not in self.samples:
             set_seed(self._data_seed)
             self.samples[shape] = sample_rows(base, *shape)
         return Retainer(spec, self.model, base.eval(), self.samples[shape])
+
+    def _retained_rows(self, spec: Retention) -> Rows:
+        return Rows(
+            _entry(self.dataset, spec.dataset),
+            spec.num_rows,
+            labels="labels",
+            length=lambda _: spec.length,
+            tokenizer=self.tokenizer,
+            seed=(self._data_seed, 0),
+        )
 
     @property
     def _data_seed(self) -> int:
@@ -121,10 +135,20 @@ class Run:
 
     def _records(self) -> list[dict[str, Any]]:
         """For each stage, what decides the weights up to its end."""
-        data, saving = [_digest(rows) for rows in self.rows], self.args.save_strategy != "no"
+        on_disk, data = self.args.save_strategy != "no" or any(self.found), []
+        for stage, rows in zip(self.stages, self.rows, strict=True):
+            spec = stage._retention
+            retained = [self._retained_rows(spec)] if spec and spec.dataset else []
+            data.append(
+                [_digest(part, _HASHED_ROWS if on_disk else 16) for part in (rows, *retained)]
+            )
+        # Grafts behind shut gates are new, and a checkpoint may replace their random start.
+        used = any(isinstance(m, Gate) and m.gate.any() for m in self.model.modules())
         grafts = [graft.to_dict() for graft in getattr(self.model.config, "grafts", ())]
         shared = {
-            "weights": fingerprint(backbone_of(self.model)) if saving or any(self.found) else None,
+            "weights": fingerprint(self.model if used else backbone_of(self.model))
+            if on_disk
+            else None,
             "grafts": grafts,
             "window": getattr(self.model.config, "window", None),
             **{name: getattr(self.args, name) for name in _DECISIVE},
@@ -133,10 +157,10 @@ class Run:
         return [{**shared, "stages": stages[:n], "data": data[:n]} for n in range(1, len(data) + 1)]
 
 
-def _digest(rows: Rows) -> str:
-    """Of the dataset's size and of a few rows, spread over the stage."""
+def _digest(rows: Rows, most: int) -> str:
+    """Of the dataset's size and of up to `most` rows, spread over the stage."""
     digest = hashlib.sha256(str(rows.size).encode())
-    for index in range(0, len(rows), -(-len(rows) // 16)):
+    for index in range(0, len(rows), -(-len(rows) // most)):
         for column in rows[index].values():
             digest.update(column.cpu().numpy().tobytes())
     return digest.hexdigest()
@@ -153,7 +177,18 @@ def _entry(dataset: Any, name: str | None) -> Any:
 
 
 def _check_stage(model: Any, stage: Stage) -> None:
-    chosen_names(model, stage)
+    chosen = chosen_names(model, stage)
+    named = model.named_parameters()
+    if any(p.dtype.itemsize < 4 and (stage.lora_rank or name in chosen) for name, p in named):
+        warnings.warn(
+            "The weights to train are in half precision, where small updates are lost. Call "
+            "`model.float()`, and ask for `bf16=True`.",
+            stacklevel=4,
+        )
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    bounded = limit and not getattr(model.config, "windowed", False)
+    if bounded and stage._retention and stage._retention.length > limit:
+        raise ValueError(f"Retention.length is above the model's {limit} positions; lower it.")
     if (stage.passes or stage.gradient_passes) and not loops(model):
         raise ValueError("Stage.passes and Stage.gradient_passes need a Loop among the grafts.")
     if stage.loss == "attention" and not mix_sites(model, replacing=True):

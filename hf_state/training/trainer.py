@@ -15,7 +15,7 @@ from hf_state.training.rows import IGNORED, Rows, collate
 from hf_state.training.sites import attention_loss
 from hf_state.training.stage import Stage
 from hf_state.training.state_losses import state_loss
-from hf_state.training.trainable import backbone_of
+from hf_state.training.trainable import backbone_of, loops
 from hf_state.training.truncation import backward_next_token
 
 
@@ -96,18 +96,19 @@ class StageTrainer(Trainer):
             loss += self._backward(mean * weight)
         self._turn += 1
 
-        self._require_finite("loss", [self.accelerator.reduce(loss, "sum")])
+        self.require_finite("loss", [self.accelerator.reduce(loss, "sum")])
         if self.accelerator.sync_gradients:
             self._average_gradients()
             grads = [parameter.grad for parameter in self.trained if parameter.grad is not None]
-            if num_items_in_batch and not grads:
+            # A loop that runs only once uses none of its gates.
+            if num_items_in_batch and not grads and not loops(self.network):
                 raise ValueError(f"The {stage.loss} loss reaches nothing that this stage trains.")
             if self.accelerator.scaler is None:  # a scaler overflows on purpose, and skips the step
-                self._require_finite("gradient", grads)
+                self.require_finite("gradient", grads)
         return loss
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        self._require_finite("update", self.trained)
+        self.require_finite("update", self.trained)
         folder = Path(str(output_dir or self.args.output_dir))
         if self.args.should_save:
             checkpoints.save(self.network, self.record, folder)
@@ -174,7 +175,7 @@ class StageTrainer(Trainer):
         for work in waits:
             work.wait()
 
-    def _require_finite(self, what: str, tensors: list[Any]) -> None:
+    def require_finite(self, what: str, tensors: list[Any]) -> None:
         if not torch.nn.utils.get_total_norm(tensors, torch.inf).isfinite():
             kept = f"The last checkpoint, {self._saved.folder}, is intact. " if self._saved else ""
             step = self.state.global_step + (what != "update")

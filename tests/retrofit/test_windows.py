@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hf_state as hs
+from hf_state.retrofit import mix
 from hf_state.retrofit import model as composite
 
 NFSM = hs.NFSM(num_heads=4, num_states=5, head_dim=4, conv_size=3, identity_bias=1.0)
@@ -52,6 +53,8 @@ def test_the_cache_does_not_grow(graft):
 @pytest.mark.parametrize("source", ["embeddings", "hidden"])
 def test_the_last_logits_of_a_long_prompt_take_a_shortcut(mixer, source, monkeypatch):
     monkeypatch.setattr(composite, "TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr(composite, "ENTRIES_SKIPPED_AT_ONCE", 1)
+    monkeypatch.setattr(mix, "SKIMMED_AT_ONCE", 20)
     model = grafted(hs.Mix(mixer, layers=[1], source=source), family="gpt2", window=6)
     ids, mask = tokens(3, 110), torch.ones(3, 110).long()
     mask[0, :57] = mask[1, 20:31] = 0

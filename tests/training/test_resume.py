@@ -141,3 +141,54 @@ def test_two_processes_reach_the_weights_of_one(tmp_path):
 if __name__ == "__main__":
     shared = train(Path(sys.argv[1], "shared"), stages=SHARED, optim="sgd")
     torch.save(shared, Path(sys.argv[1], f"{os.environ['RANK']}.pt"))
+
+
+def _run(folder, model=None, rows=ROWS, stages=STAGES[:1] * 2, callbacks=None, **options):
+    torch.manual_seed(0)
+    model = model or grafted(hs.Mix(hs.DeltaProduct(num_heads=2, head_dim=4), layers=[1]))
+    args = TrainingArguments(folder, disable_tqdm=True, use_cpu=True, **{"save_steps": 1} | options)
+    return hs.train(model, rows, args, stages=stages, callbacks=callbacks)
+
+
+def test_a_stage_that_is_stopped_early_ends_the_run_and_resumes(tmp_path):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == 2
+
+    with pytest.raises(InterruptedError, match="after step 2 of 3"):
+        _run(tmp_path / "cut", callbacks=[Stop()])
+    assert not (tmp_path / "cut/stage-2").exists()
+    resumed, whole = _run(tmp_path / "cut"), _run(tmp_path / "whole")
+    assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_old_checkpoints_replace_neither_trained_grafts_nor_changed_rows(tmp_path):
+    rows, stages = ROWS * 8, [hs.Stage(steps=1, batch_size=40)]
+    model = _run(tmp_path, rows=rows, stages=stages)
+    with pytest.raises(FileExistsError, match="weights"):
+        _run(tmp_path, model, rows, stages)
+    for changed in range(3):
+        other = [*rows[:changed], {"input_ids": [3, 4]}, *rows[changed + 1 :]]
+        with pytest.raises(FileExistsError, match="data"):
+            _run(tmp_path, rows=other, stages=stages)
+
+
+def test_a_curriculum_may_start_at_one_pass(tmp_path):
+    model = grafted(hs.Loop(layers=[1]))
+    before = [gate.clone() for gate in model.grafts.parameters()]
+    _run(tmp_path, model, stages=[hs.Stage(steps=4, passes=(1, 3))])
+    assert not torch.equal(before[0], next(model.grafts.parameters()))
+
+
+def test_a_last_update_that_is_not_finite_is_reported(tmp_path):
+    with pytest.raises(ValueError, match="update is not finite"):
+        _run(tmp_path, stages=[hs.Stage(steps=1)], learning_rate=torch.inf, save_strategy="no")
+
+
+def test_what_would_be_lost_in_silence_is_named(tmp_path):
+    with pytest.raises(ValueError, match="completion_mask"):
+        _run(tmp_path, rows=[{"input_ids": [3, 4], "completion_mask": [0, 1]}])
+    with pytest.raises(ValueError, match="32 positions"):
+        _run(tmp_path, stages=[hs.Stage(steps=1, retention=1.0)])
+    with pytest.warns(UserWarning, match="half precision"):
+        _run(tmp_path, grafted(hs.Loop(layers=[1])).bfloat16(), stages=[hs.Stage(steps=1)])
