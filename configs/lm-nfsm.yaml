@@ -3,7 +3,7 @@ recipe: language_model
 model:
   model_type: hf_state_nfsm
   hidden_size: 96
-  intermediate_size: 178
+  intermediate_size: 177
   tie_word_embeddings: true
   num_hidden_layers: 3
   num_heads: 32

@@ -18,5 +18,6 @@ models:
   sliding-window:
     <<: *size
     model_type: hf_state
+    intermediate_size: 98
     mixers:
       - {type: attention, num_heads: 2, head_dim: 64, window: 8}

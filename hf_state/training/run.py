@@ -187,7 +187,8 @@ def _check_stage(model: Any, stage: Stage) -> None:
         )
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     bounded = limit and not getattr(model.config, "windowed", False)
-    if bounded and stage._retention and stage._retention.length > limit:
+    sampled = stage._retention if stage._retention and not stage._retention.dataset else None
+    if bounded and sampled and sampled.length > limit:
         raise ValueError(f"Retention.length is above the model's {limit} positions; lower it.")
     if (stage.passes or stage.gradient_passes) and not loops(model):
         raise ValueError("Stage.passes and Stage.gradient_passes need a Loop among the grafts.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from backbones import grafted
+from backbones import backbone, grafted
 from torch.testing import assert_close
 from transformers import TrainerCallback, TrainingArguments
 
@@ -43,7 +43,7 @@ def kill(model):
 def fresh(graft_seed=0):
     torch.manual_seed(0)
     mix = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[0])
-    model = grafted(mix, hs.Loop(layers=[1], passes=2, min_passes=1), family="gpt2")
+    model = hs.retrofit(backbone("gpt2"), mix, hs.Loop(layers=[1], passes=2, min_passes=1))
     model.grafts()[0].at["0"].select_proj.weight.data += graft_seed
     return model
 
