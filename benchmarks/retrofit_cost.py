@@ -24,7 +24,7 @@ def long_prompt(length: int = 1_000_000) -> None:
     print(f"distilgpt2, {length:,} tokens: {seconds:.1f} s, {gigabytes:.2f} GB at most")
 
 
-def overhead(length: int = 256, rounds: int = 15, steps: int = 10) -> None:
+def overhead(length: int = 256, rounds: int = 50, steps: int = 4) -> None:
     """The two models take turns, and the figure is the median ratio of a pair of calls."""
     base = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32)
     models = base, hs.retrofit(base, hs.Mix(NFSM, layers=[15]))
