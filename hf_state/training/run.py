@@ -185,7 +185,7 @@ def _check_stage(model: Any, stage: Stage) -> None:
             "`model.float()`, and ask for `bf16=True`.",
             stacklevel=4,
         )
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
     bounded = limit and not getattr(model.config, "windowed", False)
     sampled = stage._retention if stage._retention and not stage._retention.dataset else None
     if bounded and sampled and sampled.length > limit:
