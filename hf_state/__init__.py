@@ -9,6 +9,7 @@ from hf_state.automata.automaton import Automaton
 from hf_state.automata.certification import certify
 from hf_state.automata.compilation import compile_automaton
 from hf_state.automata.extraction import extract
+from hf_state.hub.push import push_to_hub
 from hf_state.lens.description import describe
 from hf_state.lens.frame import LexFrame
 from hf_state.mixers.attention import Attention
@@ -78,6 +79,7 @@ __all__ = [
     "extract",
     "from_fla",
     "lora_config",
+    "push_to_hub",
     "register_mixer",
     "retrofit",
     "train",

@@ -13,9 +13,12 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
+from transformers.models.auto import modeling_auto as stock
 
+from hf_state.hub.push import push_to_hub
 from hf_state.models import configs, heads
-from hf_state.models.pretrained import SHIM, SavedConfig
+from hf_state.models.folders import SHIM
+from hf_state.models.pretrained import SavedConfig
 from hf_state.models.stack import StackModel
 from hf_state.retrofit import heads as retrofit_heads
 from hf_state.retrofit.config import RetrofitConfig
@@ -23,11 +26,23 @@ from hf_state.retrofit.model import RetrofitModel
 
 __all__: list[str] = []
 
+# `register` leaves these out. Pipelines check them, and Trainer's label smoothing shifts the labels
+# only of a model that is listed as a causal LM.
+_NAMES: dict[Any, dict[str, str]] = {
+    AutoModelForCausalLM: stock.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    AutoModelForSequenceClassification: stock.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    AutoModelForTokenClassification: stock.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+}
+
 
 def _register(config: type[SavedConfig], models: dict[Any, type]) -> None:
     AutoConfig.register(config.model_type, config)
     for auto, model in models.items():
         auto.register(config, model)
+        if auto in _NAMES:
+            _NAMES[auto][config.model_type] = model.__name__
+        # Set here, since a card needs the layers above the models, for a certificate.
+        model.push_to_hub = push_to_hub  # type: ignore[attr-defined]
     classes = {AutoConfig: config, **models}
     config.auto_map = {auto.__name__: f"{SHIM}.{cls.__name__}" for auto, cls in classes.items()}
     globals().update({cls.__name__: cls for cls in classes.values()})

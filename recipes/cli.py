@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 
 from hf_state.recipes.config_files import config_choices, read_config, shipped_configs
 from hf_state.recipes.flags import parse_arguments
+from hf_state.recipes.publishing import publisher
 
 # Named by text so that a run imports only the recipe that it needs.
 RECIPES = {
@@ -24,6 +25,7 @@ RECIPES = {
     "taxonomy": "hf_state.recipes.taxonomy:train_taxonomy",
     "lens_tables": "hf_state.recipes.lens_tables:measure_lens",
 }
+_MANY_MODELS = ("probe", "comparison")
 COMMANDS = {
     "eval": ("hf_state.recipes.evaluation:evaluate_model", "Measure accuracy by length."),
     "certify": ("hf_state.recipes.certification:certify_model", "Prove or refute exactness."),
@@ -48,10 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(words: list[str]) -> int:
     match words:
         case ["train", config, *flags] if not config.startswith("-"):
-            fields = read_config(config, RECIPES)
-            recipe = resolve_name(RECIPES[fields.pop("recipe")])
-            [arguments] = parse_arguments([recipe], f"train {config}", flags, fields)
-            return recipe(**arguments)
+            return _train(config, flags)
         case [command, *flags] if command in COMMANDS:
             function = resolve_name(COMMANDS[command][0])
             [arguments] = parse_arguments([function], command, flags, {})
@@ -65,6 +64,21 @@ def _dispatch(words: list[str]) -> int:
         case _:
             raise ValueError(f"Unknown command {words[0]!r}; use train, {', '.join(COMMANDS)}.")
     return 0
+
+
+def _train(config: str, flags: list[str]) -> int:
+    fields = read_config(config, RECIPES)
+    recipe = resolve_name(RECIPES[name := fields.pop("recipe")])
+    arguments, hub = parse_arguments([recipe, publisher], f"train {config}", flags, fields)
+    if hub["push_to_hub"] and name in _MANY_MODELS:
+        raise ValueError(
+            f"{config} saves many models; drop --push_to_hub, and push one of their folders with "
+            "hf_state.push_to_hub."
+        )
+    publish = publisher(**hub)
+    status = recipe(**arguments)
+    publish(arguments["output_dir"])
+    return status
 
 
 def _overview() -> str:

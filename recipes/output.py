@@ -4,24 +4,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+from hf_state.hub.cards import write_card as write_card
+from hf_state.models.folders import CARD, MODEL_FILES, RESULTS, TOKENIZER_FILES
 
-from hf_state.models.pretrained import SHIM
-
-# What belongs to a saved model. Left beside a new model, an old one's shards or adapter would load.
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "README.md", f"{SHIM}.py"),
-    *("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json"),
-    *("model.grafts.safetensors", "results.json"),
-    *("pytorch_model*.bin", "pytorch_model.bin.index.json"),
-    *("adapter_config.json", "adapter_model.*"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-    *("special_tokens_map.json", "added_tokens.json"),
-)
+_MODEL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, CARD, RESULTS)
 
 
 def check_output_dir(folder: Path, overwrite: bool) -> None:
@@ -67,14 +55,6 @@ def saving(folder: Path, overwrite: bool) -> Iterator[Path]:
                 undo.callback(_move_back, source, destination)
                 source.replace(destination)
             undo.pop_all()
-
-
-def write_card(folder: Path, template: str, metadata: dict[str, Any], **fields: Any) -> None:
-    """Fill `model_cards/TEMPLATE.md.jinja` into README.md. The template escapes users' text."""
-    text = resources.files("hf_state.model_cards").joinpath(f"{template}.md.jinja")
-    data = ModelCardData(library_name="transformers", **metadata)
-    card = ModelCard.from_template(data, template_str=text.read_text(encoding="utf-8"), **fields)
-    card.save(folder / "README.md")
 
 
 def public_name(source: str) -> str:

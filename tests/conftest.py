@@ -1,5 +1,6 @@
 import pytest
 import torch
+from stand_in_hub import serving
 from transformers.utils import logging
 
 pytest.register_assert_rewrite("contract")
@@ -9,3 +10,10 @@ logging.disable_progress_bar()
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path_factory):
+    """The Hub's client talks to this stand-in, where it is logged in as `me`."""
+    with serving(monkeypatch, tmp_path_factory.mktemp("hub-cache")) as server:
+        yield server

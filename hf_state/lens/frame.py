@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from hf_state.hub.provenance import record
+from hf_state.hub.push import push_to_hub
 from hf_state.lens.base import Lens, divergence, fitting_cells
 from hf_state.lens.directions import ITERATIONS, RIDGE, Unembedding, bases, readouts
 from hf_state.lens.machines import head_states, machines, overwritten
@@ -37,6 +39,7 @@ class LexFrame(Lens):
 
     name = "LexFrame[1]"
     _fingerprint: str
+    push_to_hub = push_to_hub
 
     @classmethod
     def fit(
@@ -59,8 +62,9 @@ class LexFrame(Lens):
         """
         frame = cls(model, tokenizer)
         ridges: dict[str, Ridge] = defaultdict(Ridge)
-        batches = frame._subject.batches(texts, batch_size, max_length)
+        batches, count = frame._subject.batches(texts, batch_size, max_length), 0
         for tokens in tqdm(batches, "Calibrating", unit=" batches", delay=2, disable=None):
+            count += int(tokens.real.sum())
             with frame._subject.reading():
                 trace = Trace(frame._subject, tokens)
                 used, folds = fitting_cells(trace)
@@ -69,6 +73,8 @@ class LexFrame(Lens):
                     ridges[name].add(trace.pick(pair[0], used), trace.pick(pair[1], used), folds)
         frame._estimates = {name: ridge.solve() for name, ridge in ridges.items()}
         frame._fingerprint = frame._subject.fingerprint()
+        source = "its own samples" if texts is None else "given texts"
+        record(frame, settings={"fitted on": source, "tokens": count, "max_length": max_length})
         return frame
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:

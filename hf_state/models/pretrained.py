@@ -10,10 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
+from hf_state.models.folders import SHIM
 from hf_state.specs import Spec
 
 FORMAT_VERSION = 1
-SHIM = "modeling_hf_state"
 SHIM_SOURCE = "from hf_state.auto import *  # noqa: F403\n"
 
 # What `PreTrainedConfig.__post_init__` takes besides its fields.

@@ -48,16 +48,6 @@ class GraftsOnlySaving(SavedModel):
         if self.name_or_path in ("", self._last_save) and not hasattr(self, "peft_config"):
             self._rename(str(Path(save_directory).resolve()))
 
-    def push_to_hub(self, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        name = self.name_or_path
-        try:
-            result = super().push_to_hub(repo_id, *args, **kwargs)
-            name = name if hasattr(self, "peft_config") else repo_id
-        finally:
-            if self.name_or_path == self._last_save:  # it saved to a temporary folder
-                self._rename(name)
-        return result
-
     def _rename(self, name: str) -> None:
         self.name_or_path = self.config.name_or_path = self._last_save = name
 

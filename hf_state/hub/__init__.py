@@ -1,0 +1,1 @@
+"""Publishing on the Hub: what is uploaded with a model, an adapter or a lens, and its card."""
