@@ -9,9 +9,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_state.automata.automaton import Automaton
-from hf_state.automata.classifier import evaluating, label_ids, model_labels, token_ids
+from hf_state.automata.classifier import label_ids, model_labels, token_ids
 from hf_state.automata.search import MAX_CONFIGURATIONS, Search
 from hf_state.automata.stepper import CannotSay, Stepper, finite_mixers
+from hf_state.modes import evaluating
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -63,7 +64,10 @@ def certify(
     max_configurations: int = MAX_CONFIGURATIONS,
     progress: bool = False,
 ) -> Certificate:
-    """Run an NFSM token classifier on each of the target's symbols in each reachable configuration.
+    """Prove that an NFSM token classifier gives the target's labels on every input, of any length.
+
+    It runs the model on each symbol from each configuration of states that some input reaches. A
+    wrong model gets a shortest counterexample, and one with no finite state gets "cannot say".
 
     The verdict holds for the model's present dtype and device, in evaluation mode. If it is
     exact, the search is repeated on a copy in bfloat16.

@@ -1,14 +1,13 @@
-"""A token classifier seen as a machine: its tokens and labels by name, and its mode."""
+"""A token classifier seen as a machine: its tokens and labels by name."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import torch
 
 from hf_state.automata.automaton import Automaton, Integers
 from hf_state.automata.files import check_names, listing
+from hf_state.modes import evaluating  # noqa: F401
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -24,19 +23,6 @@ class Vocabulary(Protocol):
 
     @property
     def labels(self) -> tuple[str, ...]: ...
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """No noise and no gradients. Afterwards every module is back in its own mode."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def config_fields(task: Automaton) -> dict[str, Any]:

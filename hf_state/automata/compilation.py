@@ -32,8 +32,9 @@ _GATE = 16.0
 def compile_automaton(machine: Automaton) -> "PreTrainedModel":
     """An untrained one-layer NFSM token classifier whose weights are set to compute `machine`.
 
-    A machine that factors is split over several heads. One of more than 256 states must, or this
-    raises a ValueError.
+    Token id i is `machine.symbols[i]`, and logit j is `machine.labels[j]`. A head holds 256 states,
+    so a larger machine must factor into several that run side by side. If it does not, or has more
+    than 10,000 states when minimised, this raises a ValueError.
     """
     if not isinstance(machine, Automaton):
         raise ValueError(f"Only an Automaton can be compiled, not {machine!r}.")

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hf_state.automata.automaton import Automaton, smallest_machine
-from hf_state.automata.classifier import evaluating, model_labels, model_symbols
+from hf_state.automata.classifier import model_labels, model_symbols
 from hf_state.automata.search import MAX_CONFIGURATIONS, Search
 from hf_state.automata.stepper import Stepper, finite_mixers
+from hf_state.modes import evaluating
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

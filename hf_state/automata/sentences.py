@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hf_state.automata.automaton import Integers
-from hf_state.automata.classifier import evaluating
 from hf_state.automata.stepper import CannotSay
 from hf_state.mixers.nfsm import NFSMMixer
+from hf_state.modes import evaluating
 from hf_state.retrofit.mix import MixGraft, MixSite
 from hf_state.retrofit.model import RetrofitModel
 
@@ -70,7 +70,7 @@ def check_language(
     model: nn.Module, language: Language, *, num_weakest: int = 1, max_windows: int = MAX_WINDOWS
 ) -> Finding:
     """Compare the tables of a retrofit's one NFSM with the language's, in every window."""
-    retrofit, site = finite_site(model)
+    retrofit, site = _finite_site(model)
     mixer, (_, heads, size) = site.mixer, language.tables.shape
     assert isinstance(mixer, NFSMMixer)
     if mixer.sizes != (size,) * heads:
@@ -97,7 +97,7 @@ def check_language(
     return Finding(windows, weakest[0][0], [text for _, text in weakest])
 
 
-def finite_site(model: nn.Module) -> tuple[RetrofitModel, MixSite]:
+def _finite_site(model: nn.Module) -> tuple[RetrofitModel, MixSite]:
     """The retrofit in a model, which may have adapters, and the place of its only graft."""
     retrofit = next((m for m in model.modules() if isinstance(m, RetrofitModel)), None)
     match retrofit.grafts() if retrofit is not None else []:

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from hf_state.models.fingerprint import fingerprint
+from hf_state.modes import evaluating
 from hf_state.retrofit.backbone import Layout
 from hf_state.retrofit.latent import Latent
 from hf_state.retrofit.loop import Loop
@@ -148,18 +149,13 @@ class Subject:
 
     @contextmanager
     def reading(self, grad: bool = False) -> Iterator[None]:
-        """Evaluation mode, for as long as it takes."""
-        training = [module for module in self.model.modules() if module.training]
+        """Evaluation mode, with no steering, and with tensors that can be differentiated."""
         token = READING.set(True)
         try:
-            for module in training:
-                module.training = False
-            with torch.inference_mode(False), torch.set_grad_enabled(grad):
+            with torch.inference_mode(False), evaluating(self.model, grad=grad):
                 yield
         finally:
             READING.reset(token)
-            for module in training:
-                module.training = True
 
     def token_id(self, token: str | int) -> int:
         if isinstance(token, str):
