@@ -5,7 +5,7 @@ All of it is found by running the model, so it needs no knowledge of the model's
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -17,6 +17,7 @@ Update = Literal["history", "affine", "finite-state", "general"]
 """From least to most demanding. A history only stores its inputs, as keys and values do."""
 
 _NOT_CARRIED = ("loss", "logits", "hidden_states", "attentions")
+_FAR = 128.0  # beyond anything that a token offers to a running maximum
 
 
 class Carried:
@@ -24,12 +25,14 @@ class Carried:
 
     Attributes:
         tensors: Its state, by the path to each tensor. A path holds attributes' names, keys and
-            indices; a cache slot with a name goes by that.
+            indices; a cache slot with a name goes by that. A tensor whose last axis is the layers
+            counts as one for each layer.
     """
 
     def __init__(self, model: Any, ids: Tensor) -> None:
         self.model, self.next, self.length = model, ids[:, :1], ids.shape[1]
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        inner = unwrapped(model)
+        self.depth = getattr(inner.config.get_text_config(), "num_hidden_layers", None)
         accepted = inspect.signature(inner.forward).parameters
         self.options: dict[str, Any] = {"use_cache": True, "return_dict": True}
         self.options |= {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
@@ -71,7 +74,8 @@ class Carried:
             return "history"
         generator = torch.Generator().manual_seed(0)
         # Far, and to one side, so that whatever saturates bends by more than any rounding.
-        nudge = 8 * torch.randn(now.shape, generator=generator).to(now)
+        reach = 8 * now.abs().max().clamp(min=1)
+        nudge = reach * torch.randn(now.shape, generator=generator).to(now)
         values = [now + amount * nudge for amount in range(3)]
         low, middle, high = (self.after_a_token(path, value)[path] for value in values)
         moved = high != middle
@@ -81,17 +85,43 @@ class Carried:
             return "history"
         bend = (high - 2 * middle + low).abs().max()
         rounding = 8 * torch.finfo(self.model.dtype).eps * high.abs().max()
-        return "affine" if bend <= rounding else "general"
+        if bend <= rounding or self._is_running_maximum(path, values, (low, middle, high)):
+            return "affine"
+        return "general"
+
+    def _is_running_maximum(
+        self, path: Path, values: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> bool:
+        """Whether `h ↦ max(h + a, b)` gives the `results`. Such steps compose as affine ones do."""
+        reach = _FAR + float(values[-1].abs().max())
+        far = torch.full_like(values[0], reach)
+        b, above, further = (self.after_a_token(path, n * far)[path] for n in (-1, 1, 2))
+        a, rounding = above - far, 8 * torch.finfo(far.dtype).eps * reach
+        pairs = zip((*values, 2 * far), (*results, further), strict=True)
+        return all(((h + a).maximum(b) - result).abs().max() <= rounding for h, result in pairs)
 
     def _counts(self, path: Path) -> bool:
         values = self.tensors[path], self.after_a_token()[path]
         return [value.item() for value in values] == [self.length, self.length + 1]
 
     def _tensors(self, state: Any, in_modules: dict[Any, Tensor]) -> dict[Path, Tensor]:
-        return {**dict(_walk(state, (), set())), **in_modules}
+        tensors: dict[Path, Tensor] = {}
+        for path, tensor in _walk(state, (), set()):
+            # Moved together, the layers would bend each other's inputs and all look general.
+            if "layers" not in path and tensor.ndim > 2 and tensor.shape[-1] == self.depth:
+                tensors |= {(*path, "layers", i): tensor[..., i] for i in range(tensor.shape[-1])}
+            else:
+                tensors[path] = tensor
+        return tensors | in_modules
 
 
-def size(tensors: Any) -> int:
+def unwrapped(model: Any) -> Any:
+    """The model inside any PEFT wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def size(tensors: Iterable[Tensor]) -> int:
+    """In bytes."""
     return sum(tensor.nbytes for tensor in tensors)
 
 

@@ -1,4 +1,4 @@
-"""`describe`: where a model's state flows, in the terms of Mozer et al. (arXiv 2604.17121)."""
+"""`describe`: where a model's state flows."""
 
 import math
 import re
@@ -12,12 +12,13 @@ from typing import Any, get_args
 import torch
 from transformers import PreTrainedModel
 
-from hf_state.lens.carried import Carried, Path, Update, size
+from hf_state.lens.carried import Carried, Path, Update, size, unwrapped
 from hf_state.mixers.attention import Attention
 from hf_state.mixers.block_recurrent import BlockRecurrent
 from hf_state.mixers.delta_product import DeltaProduct
 from hf_state.mixers.fsrm import FSRM
 from hf_state.mixers.nfsm import NFSM
+from hf_state.modes import evaluating
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import GRAFT_SLOT
 from hf_state.retrofit.feedback import Feedback
@@ -40,6 +41,7 @@ class Flow:
         axis: "depth", "step" or "both"; "none" if it is not recurrent.
         rho: Tokens read for each update. None if it is not recurrent.
         update: "affine", "finite-state" or "general"; "history" if it only stores its inputs.
+            A running maximum counts as affine, which it is with max in the place of +.
         serial_steps: The longest chain of updates when the whole text is known. Affine and
             finite-state updates compose, so a scan takes log2 of their number.
         bytes: What it holds after the text.
@@ -83,18 +85,23 @@ class Description:
 
 
 def describe(model: Any, length: int = 128) -> Description:
-    """Print where the state of any causal model flows, and return that.
+    """Print a table of the state that a causal model carries, and return it as a `Description`.
 
-    It runs the model on `length` tokens, or as many as fit its positions, and measures the cache.
-    Our own parts are described from their options. The update of any other part is found by
-    changing its state and running one more token.
+    For each kind of state it gives the axis of recurrence, ρ, the class of update, the serial steps
+    and the bytes, in the terms of Mozer et al. (arXiv 2604.17121). Our own parts are described from
+    their options. The update of any other is found by changing its state and running one token.
+
+    Args:
+        model: A decoder from transformers with its weights loaded, with or without adapters.
+        length: How many tokens to run it on. Fewer are used if it lacks the positions.
     """
     print(found := description(model, length))
     return found
 
 
 def description(model: Any, length: int) -> Description:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    """What `describe` prints."""
+    inner = unwrapped(model)
     if not isinstance(inner, PreTrainedModel) or inner.config.is_encoder_decoder:
         raise ValueError(f"describe takes a decoder from transformers, not {type(inner).__name__}.")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
@@ -112,18 +119,12 @@ def description(model: Any, length: int) -> Description:
     plain = torch.tensor([token for token in range(config.vocab_size) if token not in markers])
     ids = plain[torch.randint(len(plain), (1, length), generator=torch.Generator().manual_seed(0))]
 
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        with torch.no_grad():
-            carried = Carried(model, ids.to(inner.device))
-            if not carried.tensors:
-                raise ValueError(f"{type(inner).__name__} keeps no cache that could be described.")
-            flows = _merged(list(_flows(carried, inner.config, grafts, length)))
-            added = size(carried.after_a_token().values()) - size(carried.tensors.values())
-    finally:
-        for module in training:
-            module.training = True
+    with evaluating(model):
+        carried = Carried(model, ids.to(inner.device))
+        if not carried.tensors:
+            raise ValueError(f"{type(inner).__name__} keeps no cache that could be described.")
+        flows = _merged(list(_flows(carried, inner.config, grafts, length)))
+        added = size(carried.after_a_token().values()) - size(carried.tensors.values())
     return Description(type(inner).__name__, length, flows, added)
 
 

@@ -34,7 +34,7 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size"
 STOCK = {
     "mamba": ({"state_size": 4}, {"affine"}),
     "mamba2": ({"state_size": 4, "num_heads": 4, "head_dim": 8, "n_groups": 1}, {"affine"}),
-    "rwkv": ({}, {"general"}),  # its sums are rescaled by a running maximum
+    "rwkv": ({}, {"affine"}),
     "lfm2": ({**HEADS, "layer_types": ["conv", "full_attention"]}, set()),
     "jamba": (
         {**HEADS, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
@@ -149,6 +149,28 @@ def test_a_stock_mambas_bytes_are_those_of_its_states():
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", **SIZE, state_size=8))
     found = hs.describe(model)
     assert (found.bytes, found.bytes_per_token) == (2 * 32 * (8 + 4) * 4, 0)
+
+
+def test_layers_that_share_a_tensor_are_described_apart():
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("rwkv", **SIZE))
+    (flow,) = hs.describe(randomised(model), 16).flows
+    assert (flow.where, flow.update, flow.serial_steps) == ("layers 0-1", "affine", 4)
+    assert flow.bytes == 2 * 5 * 16 * 4  # layers, vectors, width, bytes
+
+
+@pytest.mark.parametrize(
+    ("step", "update"),
+    [
+        (lambda h, x: (h - 0.5).maximum(x), "affine"),
+        (lambda h, x: (h + x).clamp(-1, 1), "general"),
+        (lambda h, x: torch.nn.functional.silu(h + x), "general"),
+        (lambda h, x: (h.roll(1, -1) + h.roll(2, -1) + x).relu(), "general"),
+    ],
+    ids=["maximum", "clamp", "silu", "relu-network"],
+)
+def test_only_a_running_maximum_may_bend_and_be_affine(step, update, monkeypatch):
+    monkeypatch.setattr(Decay, "step", lambda _, x, state: (x, {"h": step(state["h"], x)}))
+    assert [flow[2] for flow in recurrent(stack(DECAY()))] == [update]
 
 
 def test_a_nonlinearity_shows_in_bfloat16_too():
