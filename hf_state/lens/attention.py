@@ -6,10 +6,12 @@ positions, grouped heads, windows and soft caps.
 """
 
 import inspect
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import Cache
 
 from hf_state.lens.sites import Site
@@ -37,6 +39,7 @@ class CachedAttention(Site):
         self.input_name = names[0]
         self.kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
         self.width = self.kwargs.pop(self.input_name).shape[1]
+        self._has_run = False
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Entries]:
         return self._attend(y, _Prefix(None), self.kwargs)
@@ -57,7 +60,9 @@ class CachedAttention(Site):
         self, y: Tensor, prefix: "_Prefix", kwargs: dict[str, Any]
     ) -> tuple[Tensor, Entries]:
         kwargs = {k: prefix if isinstance(value, Cache) else value for k, value in kwargs.items()}
-        output, *self.rest = self.module(**{self.input_name: y}, **kwargs)
+        with nullcontext() if self._has_run else _KeepingEveryKey(self.width):
+            output, *self.rest = self.module(**{self.input_name: y}, **kwargs)
+        self._has_run = True
         return output, prefix.own
 
     def _mask(self, y: Tensor, at: Tensor | None) -> Tensor:
@@ -81,6 +86,28 @@ class CachedAttention(Site):
         if isinstance(value, Tensor) and value.ndim in (2, 3) and value.shape[1] == self.width:
             return take_columns(value.expand(len(at), *value.shape[1:]), at)
         return value
+
+
+class _KeepingEveryKey(TorchFunctionMode):
+    """Refuses an attention that keeps only its top keys, once the text has more than those.
+
+    Equal tokens tie, and a tie is decided by where the keys lie, which `cross` changes.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in (torch.topk, Tensor.topk) and args and args[0].ndim == 4:  # [R, H, Q, keys]
+            kept = result.indices.shape[-1]
+            if kept < self.width <= args[0].shape[-1]:
+                raise ValueError(
+                    f"The text has {self.width:,} tokens, and this model attends to a choice of "
+                    f"{kept:,}, which a lens cannot repeat; give at most that many."
+                )
+        return result
 
 
 class _Prefix(Cache):

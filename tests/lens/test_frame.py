@@ -275,6 +275,17 @@ def test_a_model_that_cannot_be_read_is_refused_with_the_reason(make, reason):
         LexFrame.fit(make(), texts=tokens())
 
 
+@torch.no_grad()
+def test_attention_that_chooses_its_keys_is_read_only_while_it_keeps_them_all():
+    model, ids = stock("doge", intermediate_size=8, keep_window_size=10), tokens(length=10) % 3
+    frame = LexFrame.fit(model, texts=ids)
+    assert_close(
+        frame.coefficients(ids, 0, 3, hidden=frame.hidden(ids, 0)), model(ids).logits, **CLOSE
+    )
+    with pytest.raises(ValueError, match=r"11 tokens.*a choice of 10"):
+        frame.read(tokens(length=11), 0)
+
+
 def test_bad_arguments_are_named(model, frame):
     ids = tokens()
     mistakes = {
