@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import hf_state as hs
 from benchmarks.harness import Case, Run, agree, with_backward
+from benchmarks.operations import check_scan
 from hf_state.kernels.nfsm import nfsm
 from hf_state.kernels.table_scan import table_scan
 
@@ -27,17 +28,11 @@ def scan_cases(device: torch.device) -> Iterator[Case]:
 
 def _scan_case(tables: Tensor) -> Case:
     start, room = tables.new_zeros(len(tables), 8), torch.empty_like(tables)
-
-    def check() -> None:
-        states = table_scan(tables, start)
-        previous = torch.cat([start[:, None], states[:, :-1]], dim=1)
-        agree(states, tables.gather(-1, previous[..., None].long())[..., 0], tolerance=0)
-
     return Case(
         work=f"`table_scan`, 8 heads of 8, B={len(tables)}, T={tables.shape[1]:,}",
         ours=lambda: table_scan(tables, start),
         peers={"`copy_` of the tables": lambda: room.copy_(tables)},
-        check=check,
+        check=partial(check_scan, tables, start),
         # A copy moves 16 bytes for each table, and the scan 9. This is half the copy's bandwidth.
         at_most=2 * 9 / 16,
     )

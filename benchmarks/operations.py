@@ -15,12 +15,6 @@ from hf_state.kernels.table_scan import table_scan
 def scan_cases(device: torch.device) -> Iterator[Case]:
     tables = torch.randint(8, (1, 2_000_000, 8, 8), dtype=torch.uint8, device=device)
     start, room = tables.new_zeros(1, 8), torch.empty_like(tables)
-
-    def check() -> None:
-        states = table_scan(tables, start)
-        previous = torch.cat([start[:, None], states[:, :-1]], dim=1)
-        agree(states, tables.gather(-1, previous[..., None].long())[..., 0], tolerance=0)
-
     yield Case(
         work="`table_scan`, 8 heads of 8 states, 2M steps",
         ours=lambda: table_scan(tables, start),
@@ -28,9 +22,16 @@ def scan_cases(device: torch.device) -> Iterator[Case]:
             "`clone` of the tables": tables.clone,
             "`copy_` of the tables": lambda: room.copy_(tables),
         },
-        check=check,
+        check=partial(check_scan, tables, start),
         at_most=1.5,
     )
+
+
+def check_scan(tables: Tensor, start: Tensor) -> None:
+    """Each state must be its table's entry for the state before, which needs no serial loop."""
+    states = table_scan(tables, start)
+    previous = torch.cat([start[:, None], states[:, :-1]], dim=1)
+    agree(states, tables.gather(-1, previous[..., None].long())[..., 0], tolerance=0)
 
 
 def delta_cases(device: torch.device) -> Iterator[Case]:

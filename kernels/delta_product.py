@@ -7,7 +7,8 @@ from hf_state.kernels import delta_product_chunked, delta_product_fla, delta_pro
 from hf_state.kernels.dispatch import (
     choose_backend,
     require,
-    require_dtype,
+    require_flags,
+    require_floats,
     require_rank,
     under_transform,
 )
@@ -40,6 +41,8 @@ def delta_product(
         mask: `[B, T]`, False at padding, which neither decays nor writes the state.
         reset: `[B, T]`, True at a real token before which the state is zero.
         erase: False drops the `Sᵀk` term, which leaves linear attention.
+        backend: "reference", "chunked", "cpu" or "triton". By default it follows the tensors'
+            device, and is "chunked" for inputs that the device's kernel cannot take.
 
     Returns the outputs `[B, T, H, V]` in the dtype of `v`, and the last state in float32 (float64
     if `v` is).
@@ -124,9 +127,6 @@ def _check(
     require("beta", beta, "[B, T * n, H]", writes, device)
     require("log_decay", log_decay, "[B, T, H]", (batch, length, heads), device)
     require("state", state, "[B, H, K, V]", (batch, heads, width, v.shape[-1]), device)
-    if not v.is_floating_point():
-        raise ValueError(f"`v` must hold floats, not {v.dtype}.")
-    for name, flags in (("mask", mask), ("reset", reset)):
-        require(name, flags, "[B, T]", (batch, length), device)
-        require_dtype(name, flags, torch.bool)
+    require_floats("v", v)
+    require_flags(mask, reset, q)
     return steps

@@ -75,6 +75,18 @@ def require_integers(name: str, tensor: Tensor) -> None:
         raise ValueError(f"`{name}` must hold integers, not {tensor.dtype}.")
 
 
+def require_floats(name: str, tensor: Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise ValueError(f"`{name}` must hold floats, not {tensor.dtype}.")
+
+
+def require_flags(mask: Tensor | None, reset: Tensor | None, like: Tensor) -> None:
+    """Refuse a `mask` or `reset` that is not a boolean for each token of `like [B, T, ...]`."""
+    for name, flags in (("mask", mask), ("reset", reset)):
+        require(name, flags, "[B, T]", like.shape[:2], like.device)
+        require_dtype(name, flags, torch.bool)
+
+
 def require_dtype(name: str, tensor: Tensor | None, dtype: torch.dtype) -> None:
     if tensor is not None and tensor.dtype != dtype:
         raise ValueError(f"`{name}` must be {dtype}, not {tensor.dtype}.")

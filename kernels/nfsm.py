@@ -13,6 +13,8 @@ from hf_state.kernels.dispatch import (
     choose_backend,
     require,
     require_dtype,
+    require_flags,
+    require_floats,
     require_rank,
     under_transform,
 )
@@ -149,9 +151,8 @@ def _(x: Tensor, weight: Tensor, bias: Tensor, values: Tensor, start: Tensor, *_
 @_backward.register_fake
 def _(d_reads: Tensor, d_last: Any, states: Tensor, *inputs: Any) -> Any:
     start, to_start = inputs[4], inputs[-1]
-    return *(x.new_empty(x.shape) for x in inputs[:4]), start.new_empty(
-        start.shape if to_start else 0
-    )
+    d_start = start.new_empty(start.shape if to_start else 0)
+    return *(x.new_empty(x.shape) for x in inputs[:4]), d_start
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -196,15 +197,12 @@ def _check(
     if not sizes or min(sizes) < 1 or max(sizes) > MAX_STATES:
         raise ValueError(f"`sizes` must give each head 1 to {MAX_STATES} states, not {sizes}.")
     require_rank("x", x, "[B, T, D]")
-    if not x.is_floating_point():
-        raise ValueError(f"`x` must hold floats, not {x.dtype}.")
-    batch, length, width = x.shape
+    require_floats("x", x)
+    batch, _, width = x.shape
     rows, heads, device = sum([k * k for k in sizes]), (len(sizes), max(sizes)), x.device
     require("weight", weight, "[ΣK², D]", (rows, width), device)
     require("bias", bias, "[ΣK²]", (rows,), device)
     require("values", values, "[H, K, V]", (*heads, values.shape[-1]), device)
     require("start", start, "[B, H, K]", (batch, *heads), device)
     require_dtype("start", start, torch.float32)
-    for name, flags in (("mask", mask), ("reset", reset)):
-        require(name, flags, "[B, T]", (batch, length), device)
-        require_dtype(name, flags, torch.bool)
+    require_flags(mask, reset, x)

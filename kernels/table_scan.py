@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from hf_state.kernels.dispatch import choose_backend, require, require_integers, require_rank
+from hf_state.kernels.dispatch import (
+    choose_backend,
+    require,
+    require_floats,
+    require_integers,
+    require_rank,
+)
 
 BACKENDS = ("reference", "cpu", "triton")
 # Checking the entries waits for the device, which a CUDA graph cannot do.
@@ -16,7 +22,13 @@ _WAITS = (torch.Tag.cudagraph_unsafe,)
 def table_scan(tables: Tensor, start: Tensor, *, backend: str | None = None) -> Tensor:
     """The states `s_t = τ_t(s_{t-1})` of H machines with K states each.
 
-    Integer `tables [B, T, H, K]` and `start [B, H]` give `[B, T, H]` in the dtype of `tables`.
+    Args:
+        tables: Integers `[B, T, H, K]`: at step t, head h goes from s to `tables[b, t, h, s]`.
+            `uint8` is fastest.
+        start: Integers `[B, H]`, the states before the first step.
+        backend: "reference", "cpu" or "triton". By default it follows the tensors' device.
+
+    Returns the state after each step, `[B, T, H]`, in the dtype of `tables`.
     """
     backend = choose_backend(backend, tables.device, offered=BACKENDS, otherwise="reference")
     _check_tables(tables)
@@ -33,8 +45,7 @@ def table_scan_adjoint(tables: Tensor, grads: Tensor, *, backend: str | None = N
     backend = choose_backend(backend, tables.device, offered=BACKENDS, otherwise="reference")
     _check_tables(tables)
     require("grads", grads, "[B, T, H, K]", tables.shape, tables.device)
-    if not grads.is_floating_point():
-        raise ValueError(f"`grads` must hold floats, not {grads.dtype}.")
+    require_floats("grads", grads)
     return _adjoint_op(tables, grads.detach().float(), backend)
 
 

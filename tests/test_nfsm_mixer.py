@@ -31,9 +31,11 @@ def serial(mixer, x):
 
 
 @pytest.mark.parametrize("sizes", [(2,), (3, 7, 7, 2), (256,)], ids=str)
-@pytest.mark.parametrize("at_once", [nfsm.LOGITS_AT_ONCE, 1])
-def test_outputs_and_gradients_follow_the_equations(sizes, at_once, monkeypatch):
-    monkeypatch.setattr(nfsm, "LOGITS_AT_ONCE", at_once)
+@pytest.mark.parametrize("fused", [True, False])
+def test_outputs_and_gradients_follow_the_equations(sizes, fused, monkeypatch):
+    if not fused:  # as under an adapter, and in pieces of one token
+        monkeypatch.setattr(nfsm, "is_stock", lambda *_: False)
+        monkeypatch.setattr(nfsm, "LOGITS_AT_ONCE", 1)
     spec = hs.NFSM(num_heads=len(sizes), num_states=sizes, head_dim=3, identity_bias=0.3)
     mixer, x = randomised(spec.build(5)), torch.randn(2, 11, 5, requires_grad=True)
     y, expected = mixer(x)[0], serial(mixer, x)
@@ -58,7 +60,9 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_the_logits_of_a_long_sequence_are_never_held(monkeypatch):
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_logits_of_a_long_sequence_are_never_held(fused, monkeypatch):
+    monkeypatch.setattr(nfsm, "is_stock", lambda *_: fused)
     monkeypatch.setattr(nfsm, "LOGITS_AT_ONCE", 2**15)
     mixer, x = hs.NFSM(num_heads=2, num_states=32, head_dim=2).build(4), torch.randn(1, 256, 4)
     saved, logits = {}, x.shape[1] * 2 * 32 * 32

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from hf_state.mixers.attention import AttentionMixer
 from hf_state.mixers.base import Mixer, take_columns
-from hf_state.mixers.history import count_tokens
 
 
 class Site(ABC):
@@ -112,14 +111,5 @@ class FedBack(MixerSite):
         return self.norm(y)
 
     def _cross(self, own: Tensor, past: Tensor) -> Tensor:
-        """`AttentionMixer.cross`, with a third set of keys."""
-        mixer, (rows, length, _) = self.mixer, own.shape
-        counts = count_tokens(own.new_zeros(rows, dtype=torch.long), length, self.mask, None)
-        blocks, turn = (counts - 1) // self.block_size, mixer._rotation(counts)
-        itself = torch.eye(length, dtype=torch.bool, device=own.device).expand(rows, -1, -1)
-        before = mixer._visible(counts, counts, self.mask, None) & ~itself
-        fed_back = blocks[:, None] < blocks[..., None]
-        visible = torch.cat([before & fed_back, before & ~fed_back, itself], dim=-1)
-        sources = [self.norm(source) for source in (self.deep(past), past, own)]
-        keys, values = zip(*(mixer._entries(source, turn) for source in sources), strict=True)
-        return mixer._read(sources[-1], turn, torch.cat(keys, 1), torch.cat(values, 1), visible)
+        own, deep, past = map(self.norm, (own, self.deep(past), past))
+        return self.mixer.cross_fed_back(own, past, deep, self.block_size, mask=self.mask)

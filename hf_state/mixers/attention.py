@@ -15,7 +15,9 @@ MIN_QUERIES_AT_ONCE = 256  # below this, a narrow window spends its time in Pyth
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(MixerSpec, kind="attention"):
-    """Multi-head attention.
+    """Causal multi-head attention (Vaswani et al., arXiv 1706.03762).
+
+    Positions are rotary (Su et al., arXiv 2104.09864). Without a `window`, its state grows.
 
     Args:
         num_heads: Number of heads.
@@ -90,6 +92,20 @@ class AttentionMixer(Mixer):
         operands = x, turn, torch.cat(keys, dim=1), torch.cat(values, dim=1), visible
         return self._chain(*operands)[0] if self.spec.chain else self._read(*operands)
 
+    def cross_fed_back(
+        self, x: Tensor, prefix: Tensor, deep: Tensor, block_size: int, *, mask: Tensor | None
+    ) -> Tensor:
+        """`cross`, where the entries of every finished block have been rewritten from `deep`."""
+        length = x.shape[1]
+        counts = count_tokens(x.new_zeros(len(x), dtype=torch.long), length, mask, None)
+        blocks, turn = (counts - 1) // block_size, self._rotation(counts)
+        own = torch.eye(length, dtype=torch.bool, device=x.device).expand(len(x), -1, -1)
+        before = self._visible(counts, counts, mask, None) & ~own
+        finished = blocks[:, None] < blocks[..., None]
+        visible = torch.cat([before & finished, before & ~finished, own], dim=-1)
+        keys, values = zip(*(self._entries(part, turn) for part in (deep, prefix, x)), strict=True)
+        return self._read(x, turn, torch.cat(keys, dim=1), torch.cat(values, dim=1), visible)
+
     def rewrite(self, state: State, source: Tensor, rows: Tensor) -> State:
         """In `rows [B]`, remake the newest keys and values from `source [B, N, D]`."""
         count = min(source.shape[1], state["keys"].shape[1])
@@ -110,10 +126,8 @@ class AttentionMixer(Mixer):
         turn = self._rotation(counts)
         keys, values = self._entries(x, turn)
         if "keys" in state:
-            keys, values = (
-                torch.cat([state["keys"], keys], 1),
-                torch.cat([state["values"], values], 1),
-            )
+            keys = torch.cat([state["keys"], keys], dim=1)
+            values = torch.cat([state["values"], values], dim=1)
         held = keys.shape[1] - length
         plain = mask is None and reset is None
         real = after_real(held, mask)

@@ -1,4 +1,4 @@
-"""The adaptive unitary state space model (arXiv 2507.05238)."""
+"""AUSSM: an affine mixer whose steps are rotations."""
 
 import math
 from dataclasses import dataclass
@@ -13,8 +13,9 @@ from hf_state.mixers.base import MixerSpec
 
 @dataclass(frozen=True, kw_only=True)
 class AUSSM(MixerSpec, kind="aussm"):
-    """A complex vector per channel, which each token rotates entry by entry and adds to.
+    """The adaptive unitary state space model (arXiv 2507.05238).
 
+    Its state is a complex vector per channel, which each token rotates entry by entry and adds to.
     Nothing decays, so it can count modulo any number and cannot forget.
 
     Args:

@@ -12,21 +12,24 @@ from torch import Tensor, nn
 from hf_state.specs import Spec
 
 State = dict[str, Tensor]
-"""Batch-first tensors, in float32 or integers where they are recurrent. Never changed in place."""
 Forward = TypeVar("Forward", bound=Callable[..., tuple[Tensor, State]])
 
 CPU_TOKENS_AT_ONCE = 2048
 
 
 class Mixer(nn.Module, ABC):
-    """A causal map from `[B, T, D]` to `[B, T, D]` whose whole past is a `State`.
+    """A causal map from `[B, T, D]` to `[B, T, D]` whose whole past is a state.
+
+    To write your own, define `forward` and `cross`, and give the class to `register_mixer`.
+    `StepMixer` defines both from a single step. A state is a dict of batch-first tensors, in
+    float32 or integers where they are recurrent, and is replaced, never changed in place.
 
     `mask [B, T]` is False at padding, which leaves the state as it was and gets a finite but
     meaningless output. `reset [B, T]` is True at a real token that opens a new document, before
     which the state is the initial one. None means no padding, and no resets.
 
-    A module that owns parameters directly sets them in `reset_parameters`, through `torch.nn.init`
-    or `initialise`: transformers builds models on the meta device, and calls it after loading.
+    A module that owns parameters directly sets them in `reset_parameters`, through
+    `torch.nn.init`: transformers builds models on the meta device, and calls it after loading.
     """
 
     @abstractmethod
@@ -44,7 +47,7 @@ class Mixer(nn.Module, ABC):
     def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """Each position's output when its own input is `x` and its past is `prefix`.
 
-        `cross(x, x)` equals the output of `forward(x)`.
+        `cross(x, x)` equals the output of `forward(x)`. Only the lens calls this.
         """
 
     def advance(
@@ -61,6 +64,7 @@ class MixerSpec(Spec):
     registry: ClassVar[dict[str, Any]] = {}
 
     def build(self, hidden_size: int) -> Mixer:
+        """A torch module with these options and fresh weights, for inputs `[B, T, hidden_size]`."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""The Block-Recurrent Transformer's layer (Hutchins et al., arXiv 2203.07852)."""
+"""Block recurrence: attention within a window, and gated slots beyond it."""
 
 from dataclasses import dataclass
 
@@ -13,14 +13,16 @@ from hf_state.mixers.history import count_tokens
 
 @dataclass(frozen=True, kw_only=True)
 class BlockRecurrent(MixerSpec, kind="block_recurrent"):
-    """Sliding-window attention beside state vectors that are updated once per block.
+    """The Block-Recurrent Transformer's layer (Hutchins et al., arXiv 2203.07852).
+
+    Sliding-window attention runs beside state vectors that are updated once per block of tokens.
 
     Args:
         num_heads: Heads of every attention in the layer.
         head_dim: Width of a head. The default divides the hidden size among them.
         block_size: Real tokens per update of the state.
         num_slots: Number of state vectors.
-        window: Of the attention among tokens; the default is `block_size`.
+        window: How many real tokens a token attends to. The default is `block_size`.
     """
 
     num_heads: int = 4

@@ -12,7 +12,12 @@ from hf_state.mixers.base import Mixer, MixerSpec, State, where_rows
 
 
 class StepMixer(Mixer):
-    """A mixer written one token at a time. Padding, packed rows and `cross` follow from `step`."""
+    """A mixer written one token at a time.
+
+    Define `initial` and `step`, and give the class to `register_mixer`. Padding, packed rows,
+    caching and the lens follow. A state is a dict of batch-first tensors in float32 or integers,
+    which `step` replaces and never changes in place.
+    """
 
     @abstractmethod
     def initial(self, x: Tensor) -> State:

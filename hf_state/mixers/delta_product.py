@@ -1,4 +1,4 @@
-"""DeltaProduct (Siems et al., arXiv 2502.10297), of which DeltaNet and its kin are settings."""
+"""The DeltaProduct mixer, of which DeltaNet and its kin are settings."""
 
 import math
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from hf_state.mixers.fusion import is_stock
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaProduct(MixerSpec, kind="delta_product"):
-    """A matrix state per head, which each token turns by a product of Householder steps.
+    """DeltaProduct (Siems et al., arXiv 2502.10297).
 
+    Its state is a matrix per head, which each token turns by a product of Householder steps.
     `num_householder=1` is gated DeltaNet, and with `forget_gate=False` DeltaNet; those were
     published with `negative_eigenvalues=False`. `erase=False` is linear attention.
 
@@ -205,9 +206,8 @@ class DeltaProductMixer(Mixer):
         )
         # The norm undoes any scale of q but in its epsilon, so that takes the place of `K^-0.5`.
         gate, eps = self.g_proj(x).view(out.shape), spec.output_norm_eps * spec.head_dim
-        return self.o_proj(
-            fla_modules.gated_norm(out, gate, self.o_norm.weight, eps).flatten(2)
-        ), carried
+        out = fla_modules.gated_norm(out, gate, self.o_norm.weight, eps)
+        return self.o_proj(out.flatten(2)), carried
 
     def _read(self, x: Tensor, out: Tensor) -> Tensor:
         out = self.o_norm(out.to(self.o_norm.weight.dtype)).flatten(2)

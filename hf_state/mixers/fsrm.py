@@ -1,4 +1,4 @@
-"""The fast-slow recurrent model (Takashiro et al., arXiv 2604.01577)."""
+"""FSRM: a mixer that takes several serial steps for each token."""
 
 from dataclasses import dataclass
 
@@ -12,11 +12,13 @@ from hf_state.mixers.custom import StepMixer
 
 @dataclass(frozen=True, kw_only=True)
 class FSRM(MixerSpec, kind="fsrm"):
-    """A latent that lasts over the stream, and takes several nonlinear updates for each token.
+    """The fast-slow recurrent model (Takashiro et al., arXiv 2604.01577).
+
+    Its state is one latent vector, which takes several nonlinear updates for each token.
 
     Args:
-        updates: For each token. They share their weights, and each is given the token again.
-        width: Of the latent. The default is the hidden size.
+        updates: Updates per token. They share their weights, and each is given the token again.
+        width: Width of the latent. The default is the hidden size.
         expansion: The update's MLP is this many times as wide as the latent.
     """
 

@@ -1,4 +1,4 @@
-"""The LSTM (Hochreiter and Schmidhuber, 1997), with a forget gate."""
+"""The LSTM as a mixer."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,9 @@ from hf_state.mixers.fusion import is_stock
 
 @dataclass(frozen=True, kw_only=True)
 class LSTM(MixerSpec, kind="lstm"):
-    """Gated cells. Their update is not affine in the state, so it has no parallel scan.
+    """The LSTM (Hochreiter and Schmidhuber, 1997), with a forget gate.
+
+    Its update is not affine in the state, so it has no parallel scan.
 
     Args:
         width: Number of cells. The default is the hidden size.

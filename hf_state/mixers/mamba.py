@@ -1,4 +1,4 @@
-"""Mamba (Gu and Dao, arXiv 2312.00752) with negative eigenvalues (Grazzi et al., 2411.12537)."""
+"""Mamba: an affine mixer whose steps are real and diagonal."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ from hf_state.mixers.base import MixerSpec, initialise
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba(MixerSpec, kind="mamba"):
-    """A real vector per channel, which each token scales entry by entry and adds to.
+    """Mamba (Gu and Dao, arXiv 2312.00752), with negative eigenvalues (Grazzi et al., 2411.12537).
+
+    Its state is a real vector per channel, which each token scales entry by entry and adds to.
 
     Args:
         state_size: Entries of each channel's state.

@@ -1,4 +1,4 @@
-"""The neural finite-state machine (Brandoit et al., arXiv 2609.32447)."""
+"""The NFSM mixer: hard tables forwards, and straight-through gradients backwards."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,10 @@ LOGITS_AT_ONCE = 2**22  # 16 MiB of float32, whatever the length
 
 @dataclass(frozen=True, kw_only=True)
 class NFSM(MixerSpec, kind="nfsm"):
-    """Heads that each run a finite-state machine, with tables chosen by the input.
+    """The neural finite-state machine (Brandoit et al., arXiv 2609.32447).
+
+    Each head is in one of a few states, and each token chooses the table that moves it. The state
+    is discrete, so no error builds up with the length.
 
     Args:
         num_heads: Number of machines.
@@ -43,17 +46,19 @@ class NFSM(MixerSpec, kind="nfsm"):
         self.require_at_least(1, "num_heads", "head_dim")
         self.require_at_least(0, "conv_size", "gumbel_noise")
         for name in ("num_states", "identity_bias"):
-            if (count := len(self.per_head(name))) != self.num_heads:
+            if (count := len(per_head(self, name))) != self.num_heads:
                 raise ValueError(f"NFSM.{name} has {count} entries for {self.num_heads} heads.")
-        if not all(2 <= size <= MAX_STATES for size in self.per_head("num_states")):
+        if not all(2 <= size <= MAX_STATES for size in per_head(self, "num_states")):
             raise ValueError(f"NFSM.num_states must be 2 to {MAX_STATES}, not {self.num_states}.")
-
-    def per_head(self, name: str) -> tuple[Any, ...]:
-        value = getattr(self, name)
-        return value if isinstance(value, tuple) else (value,) * self.num_heads
 
     def build(self, hidden_size: int) -> "NFSMMixer":
         return NFSMMixer(hidden_size, self)
+
+
+def per_head(spec: NFSM, name: str) -> tuple[Any, ...]:
+    """An option's value for each head, whether it was given once or for each."""
+    value = getattr(spec, name)
+    return value if isinstance(value, tuple) else (value,) * spec.num_heads
 
 
 class NFSMMixer(Mixer):
@@ -67,7 +72,7 @@ class NFSMMixer(Mixer):
     def __init__(self, hidden_size: int, spec: NFSM) -> None:
         super().__init__()
         self.spec = spec
-        self.sizes: tuple[int, ...] = spec.per_head("num_states")
+        self.sizes: tuple[int, ...] = per_head(spec, "num_states")
         self.conv = ShortConvolution(hidden_size, spec.conv_size) if spec.conv_size else None
         self.transition = nn.Linear(hidden_size, sum(k * k for k in self.sizes), bias=False)
         self.bias = nn.Parameter(torch.empty(self.transition.out_features))
@@ -76,7 +81,7 @@ class NFSMMixer(Mixer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        biases = zip(self.sizes, self.spec.per_head("identity_bias"), strict=True)
+        biases = zip(self.sizes, per_head(self.spec, "identity_bias"), strict=True)
         initialise(self.bias, torch.cat([stay * torch.eye(k).flatten() for k, stay in biases]))
         nn.init.normal_(self.values)
 

@@ -1,4 +1,4 @@
-"""PD-SSM (Terzić et al., arXiv 2509.22284)."""
+"""PD-SSM: an affine mixer whose steps are an index map times a complex diagonal."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,9 @@ from hf_state.mixers.base import MixerSpec
 
 @dataclass(frozen=True, kw_only=True)
 class PDSSM(MixerSpec, kind="pd_ssm"):
-    """A complex vector, whose entries each token shrinks, rotates, moves about and adds to.
+    """The structured sparse state space model PD-SSM (Terzić et al., arXiv 2509.22284).
+
+    Its state is a complex vector, whose entries each token shrinks, rotates, moves and adds to.
 
     Args:
         state_size: Complex entries of the state.

@@ -141,6 +141,7 @@ def _merge(
         if mass < 0:
             return count
         subtree, best, most = np.int64(arcs[source, symbol]), source, -np.inf
+        # `mass < 0` is False. For each literal False or True, numba would compile `_fold` again.
         for state in kept[:count]:
             arcs[source, symbol] = state
             evidence = _fold(arcs, notes, subtree, state, surprise, noise, work, mass < 0)

@@ -13,9 +13,9 @@ from torch.nn import functional as F
 from transformers import AutoModelForTokenClassification, PreTrainedModel
 
 from hf_state.automata.automaton import Automaton
-from hf_state.mixers.nfsm import NFSM, NFSMMixer
+from hf_state.automata.classifier import config_fields
+from hf_state.mixers.nfsm import NFSM, NFSMMixer, per_head
 from hf_state.models.configs import NFSMConfig
-from hf_state.tasks.encoding import config_fields
 
 _LEAST_WIDTH = 64
 # Small beside a state's value vector, so that the label follows the state and not the last symbol.
@@ -117,7 +117,7 @@ def _keep_heads(model: PreTrainedModel, kept: list[int]) -> PreTrainedModel:
     old, config = mixer_of(model), copy.deepcopy(model.config)
     config.num_heads, config.head_dim = len(kept), old.spec.head_dim + 1
     for name in ("num_states", "identity_bias"):
-        setattr(config, name, tuple(old.spec.per_head(name)[head] for head in kept))
+        setattr(config, name, tuple(per_head(old.spec, name)[head] for head in kept))
     small = AutoModelForTokenClassification.from_config(config).eval()
     shared = {name: p for name, p in model.state_dict().items() if ".mixer." not in name}
     small.load_state_dict(shared, strict=False)

@@ -7,7 +7,6 @@ import torch
 
 from hf_state.automata.automaton import Automaton, smallest_machine
 from hf_state.automata.certification import certify
-from hf_state.automata.classifier import config_fields
 from hf_state.automata.compilation import MAX_COMPILED_STATES, compile_automaton
 from hf_state.mixers.nfsm import MAX_STATES
 from hf_state.tasks.sampling import Sampler
@@ -94,7 +93,7 @@ def split_states(
             stop = TooLarge(str(error))
     if model is None:
         model = compile_automaton(_nearest_states(machine))
-    model.config.task = config_fields(target)["task"]
+    model.config.task = target.to_dict()
     test = Sampler(target, seed=seed).covering(math.ceil(2048 / teacher.longest), teacher.longest)
     right = leads(model, torch.from_numpy(test.ids), torch.from_numpy(test.labels)) > 0
     run.offer(
