@@ -1,18 +1,38 @@
-"""The code blocks of the README and docs/, for tests to run."""
+"""The pages of the manual and their code blocks, for tests to run."""
 
 import re
+import shlex
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^```(\w*) ?(.*)\n((?s:.*?))^```$", re.MULTILINE)
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+class Block(NamedTuple):
+    """`tag` follows the language: `slow` on commands, or else the file that the block is."""
+
+    language: str
+    tag: str
+    text: str
+
+    def commands(self):
+        lines = self.text.replace("\\\n", " ").splitlines()
+        return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def read(page):
+    return (ROOT / page).read_text("utf-8")
+
+
+def blocks(page):
+    return [Block(*found) for found in FENCE.findall(read(page))]
 
 
 def run_block(page, containing):
     """Run the one block of `page` that holds `containing`, and return its variables."""
-    (code,) = (block for block in python_blocks(page) if containing in block)
+    (code,) = (block.text for block in blocks(page) if containing in block.text)
     variables = {"__name__": "manual"}
     exec(compile(code, page, "exec"), variables)
     return variables

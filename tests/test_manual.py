@@ -1,34 +1,112 @@
-"""The Python in the README and docs/ runs as pasted, one page at a time."""
+"""The README and docs/ work as pasted, one page at a time, and their links lead somewhere."""
 
+import ast
 import re
+import shutil
+from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from backbones import backbone
-from manual import ROOT, python_blocks
+from manual import FENCE, PAGES, ROOT, blocks, read
 
-PAGES = [
-    "README.md",
-    "docs/architectures.md",
-    "docs/kernels.md",
-    "docs/retrofit.md",
-    "docs/taxonomy.md",
-]
+import hf_state as hs
+from hf_state.recipes import cli
+from hf_state.tasks.text import train_tokenizer
+
+
+@pytest.fixture(scope="module")
+def stand_ins(tmp_path_factory):
+    """Tiny random models in folders named as the pretrained ones, which are found first."""
+    folder = tmp_path_factory.mktemp("manual")
+    # The lens steers by a word, which must be one token.
+    tokenizer = train_tokenizer("The Eiffel Tower is in the city of Paris. " * 9, 300)
+    size = {"vocab_size": len(tokenizer), "num_hidden_layers": 4, "max_position_embeddings": 256}
+    base = backbone("gpt2", **size)
+    graft = hs.Mix(hs.NFSM(num_heads=5, num_states=6), layers=[3], source="embeddings")
+    models = {"distilbert/distilgpt2": base, "story": hs.retrofit(base, graft, window=32)}
+    for name, model in models.items():
+        model.save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
+    return folder
+
+
+class Parsed(Exception):
+    """A command got as far as knowing its arguments."""
+
+
+def parse_only(arguments):
+    parse = cli.parse_arguments
+
+    def stop(*given):
+        raise Parsed(parse(*given))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cli, "parse_arguments", stop)
+        with pytest.raises(Parsed):
+            cli.main(arguments)
+
+
+def check_command(words, *, slow):
+    match words:
+        case ["hf-state", *arguments] if not slow:
+            assert cli.main(arguments) == 0
+        case [*_] if "hf-state" in words:  # perhaps behind a launcher
+            parse_only(words[words.index("hf-state") + 1 :])
+        case ["make", target]:
+            assert f"\n{target}:" in read("Makefile")
+        case ["python", "-m", module, *_]:
+            assert (ROOT / module.replace(".", "/") / "__main__.py").exists()
+        case ["python", script, *_]:
+            assert (ROOT / script).exists()
+        case _:
+            assert words[0] == "pip", f"Nothing checks {words}."
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_a_page_runs(page, tmp_path, monkeypatch):
+def test_a_page_runs(page, stand_ins, hub, tmp_path, monkeypatch):
+    shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    # A folder of this name is found before the Hub is asked.
-    backbone("gpt2", max_position_embeddings=64).save_pretrained("distilbert/distilgpt2")
-    blocks, variables = python_blocks(page), {"__name__": "manual"}
-    assert blocks
-    for block in blocks:
-        exec(compile(block, page, "exec"), variables)
+    variables = {"__name__": "manual"}
+    for block in blocks(page):
+        if block.language == "python":
+            exec(compile(block.text, page, "exec"), variables)
+        elif block.language == "sh":
+            for words in block.commands():
+                check_command(words, slow=block.tag == "slow")
+        elif block.tag:
+            Path(block.tag).parent.mkdir(exist_ok=True)
+            Path(block.tag).write_text(block.text, "utf-8")
+        else:
+            assert "hf-state " not in block.text, "A block of commands opens with `sh`."
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+def prose(page):
+    return FENCE.sub("", read(page))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = (ROOT / page).parent / path if path else ROOT / page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_manual_imports_only_public_names_and_they_all_exist():
+    rows = re.findall(r"^\| `(hf_state\.[\w.]+)` \|(.*)", read("docs/contributing.md"), re.M)
+    public = {f"{module}:{name}" for module, row in rows for name in re.findall(r"`(\w+)`", row)}
+    public |= {f"hf_state:{name}" for name in hs.__all__}
+    for name in public:
+        resolve_name(name)
+    used = {f"hf_state:{name}" for page in PAGES for name in re.findall(r"\bhs\.(\w+)", read(page))}
+    code = [block.text for page in PAGES for block in blocks(page) if block.language == "python"]
+    for node in ast.walk(ast.parse("\n".join(code))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_state"):
+            used |= {f"{node.module}:{alias.name}" for alias in node.names}
+    assert used - public == set()

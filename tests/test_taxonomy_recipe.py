@@ -72,7 +72,7 @@ def test_a_config_trains_beside_its_baseline_and_is_in_the_manual(config, tmp_pa
         assert 0 <= found[name]["accuracy"]["3"] <= 1
         assert min(found[name]["latency_ms"], found[name]["state_bytes"]) > 0
     assert f"{found['with']['state_bytes']:,}" in (tmp_path / "README.md").read_text("utf-8")
-    assert f"`{config}`" in (ROOT / "docs/taxonomy.md").read_text("utf-8")
+    assert f"`{config}`" in (ROOT / "docs/results.md").read_text("utf-8")
     model = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert {flow.axis for flow in hs.describe(model, 8).flows} - {"none"}
     ids = torch.randint(3, model.config.vocab_size, (2, 9))

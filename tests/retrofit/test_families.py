@@ -1,13 +1,13 @@
-"""Every causal family of transformers works or is refused, as docs/families.md says."""
+"""Every causal family of transformers works or is refused, as docs/results.md says."""
 
 import pytest
-from manual import ROOT
+from manual import read
 from retrofit.families import FAMILIES, outcome
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_is_true(family):
-    rows = (ROOT / "docs/families.md").read_text("utf-8").splitlines()
-    (row,) = (row for row in rows if row.startswith("|") and f"`{family}`" in row)
+    rows = read("docs/results.md").partition("## Model families")[2].partition("\n## ")[0]
+    (row,) = (row for row in rows.splitlines() if row.startswith("|") and f"`{family}`" in row)
     assert row.startswith(f"| {outcome(family)} |")

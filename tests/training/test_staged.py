@@ -9,7 +9,6 @@ import pytest
 import torch
 from backbones import backbone, grafted
 from contract import VOCAB, randomised, tokens
-from manual import run_block
 from torch.nn import functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, TrainerCallback, TrainingArguments
@@ -325,15 +324,6 @@ def test_it_needs_no_training_arguments():
     assert any(
         "backbone" in name for name in changed(hs.train(model, rows(), stages=stages), before)
     )
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    tokenizer = train_tokenizer("The quick brown fox. " * 9, 270)
-    backbone("gpt2", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "distilbert/distilgpt2")
-    tokenizer.save_pretrained(tmp_path / "distilbert/distilgpt2")
-    monkeypatch.chdir(tmp_path)
-    assert run_block("docs/stages.md", "hs.train(")["model"].config.window == 16
-    assert (tmp_path / "run/stage-2/checkpoint-2/trained.safetensors").exists()
 
 
 @pytest.mark.slow
