@@ -1,3 +1,8 @@
+import os
+
+# Before the libraries read it. No test reaches a real Hub: `hub` goes online to a stand-in.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 import pytest
 import torch
 from stand_in_hub import serving

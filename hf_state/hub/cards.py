@@ -21,15 +21,16 @@ def write_card(folder: Path, template: str, metadata: dict[str, Any], **fields: 
     """Fill `model_cards/TEMPLATE.md.jinja` into README.md, after the rest of `folder` is saved.
 
     A template puts users' text only in code blocks, through `quoted`, where it is not markup.
+    Besides `fields`, it sees the `metadata`, and the model's config as `saved`.
     """
     templates = resources.files("hf_state.model_cards")
     loader = FunctionLoader(lambda name: (templates / f"{name}.md.jinja").read_text("utf-8"))
     environment = Environment(loader=loader)
     environment.filters["quoted"] = repr
     config = folder / "config.json"
+    fields.setdefault("saved", json.loads(config.read_text("utf-8")) if config.exists() else {})
     text = environment.get_template(template).render(
         metadata=ModelCardData(**{"library_name": "transformers", **metadata}),
-        saved=json.loads(config.read_text("utf-8")) if config.exists() else {},
         has_tokenizer=(folder / "tokenizer_config.json").exists(),
         **fields,
     )
@@ -47,9 +48,8 @@ def updated_card(old: ModelCard, new: ModelCard, section: str, *, alone: bool) -
     """
     # A card that came from the Hub has its marks, and the sections of its old neighbours.
     own = _section(section).search(new.text)
-    part = (
-        own[0] if own else f"{_BEGIN}\n\n{{}}\n\n{_END}".format(section, new.text.strip(), section)
-    )
+    marked = "\n\n".join([_BEGIN.format(section), new.text.strip(), _END.format(section)])
+    part = own[0] if own else marked
     text, found = _section(section).subn(lambda _: part, old.text, count=1)
     if not found:
         text = f"{text.rstrip()}\n\n{part}"

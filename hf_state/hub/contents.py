@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import ModelCard, repo_exists
+from huggingface_hub.errors import HFValidationError
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import cached_file
 
@@ -38,7 +39,7 @@ class Contents:
 
     def add_model(self, model: Any, **options: Any) -> None:
         """`options` are those of its `save_pretrained`."""
-        source, base = model.name_or_path, getattr(model.config, "base_name_or_path", None)
+        source, base = model.name_or_path, _base_of(model)
         if options.get("grafts_only") and not self._elsewhere(base):
             raise ValueError(
                 "The base is not in another repository on the Hub, so nobody could load the "
@@ -51,7 +52,7 @@ class Contents:
         self._add_tokenizer(model)
         if self.results is None and self._add_old_card(source):
             return
-        self._add_card(model, base if isinstance(model.config, RetrofitConfig) else source)
+        self._add_card(model, base, "finetune")
 
     def add_adapter(self, adapted: Any) -> None:
         """A base that is only on this machine goes along, and the adapter points at the copy."""
@@ -81,7 +82,8 @@ class Contents:
         path.write_text(json.dumps(saved, indent=2), "utf-8")
         self._add_tokenizer(model)
         shown = ("peft_type", "r", "lora_alpha", "target_modules", "modules_to_save")
-        self._add_card(model, base, adapter={name: saved.get(name) for name in shown})
+        lineage = (_base_of(model), "finetune") if base == self.repo_id else (base, "adapter")
+        self._add_card(model, *lineage, adapter={name: saved.get(name) for name in shown})
 
     def add_lens(self, frame: Any) -> None:
         frame.save_pretrained(self.folder)
@@ -90,9 +92,11 @@ class Contents:
         settings = {"model": type(model).__name__, **recorded_settings(frame)}
         metadata = {"library_name": "hf_state", "tags": ["hf_state", "lexframe"]}
         # A model with an adapter has the name of its base, which the lens would not load onto.
-        if not hasattr(model, "peft_config") and self._elsewhere(model.name_or_path):
-            metadata["base_model"] = model.name_or_path
-        write_card(self.folder, "lens", metadata, settings=settings, results=self.results)
+        name = None if hasattr(model, "peft_config") else model.name_or_path
+        if self._elsewhere(name):
+            metadata["base_model"] = name
+        fields = {"settings": settings, "results": self.results, "beside": name == self.repo_id}
+        write_card(self.folder, "lens", metadata, **fields)
 
     def add_folder(self, source: Path, *, card: bool = True) -> None:
         """Only the files of a saved model or lens: the folder may hold anything else."""
@@ -139,14 +143,15 @@ class Contents:
                 shutil.copyfile(path, self.folder / name)
         return True
 
-    def _add_card(self, model: Any, base: str | None, adapter: dict | None = None) -> None:
+    def _add_card(
+        self, model: Any, base: str | None, relation: str, adapter: dict | None = None
+    ) -> None:
         config, head = model.config, type(model).__name__.rpartition("For")[2]
         pipeline = "text-generation" if model.can_generate() else _PIPELINES.get(head)
         metadata: dict[str, Any] = {"pipeline_tag": pipeline, "tags": ["hf_state"]}
         if adapter:
             metadata["library_name"] = "peft"
         if self._elsewhere(base):
-            relation = "adapter" if adapter else "finetune"
             metadata |= {"base_model": base, "base_model_relation": relation}
         saved = config.to_dict()
         shown = ("model_type", "hidden_size", "vocab_size", "mixers", "grafts", "window")
@@ -155,6 +160,7 @@ class Contents:
             self.folder,
             "model",
             metadata,
+            saved=saved,
             adapter=adapter,
             architecture={"parameters": model.num_parameters()} | {n: saved.get(n) for n in shown},
             settings=recorded_settings(model),
@@ -163,9 +169,12 @@ class Contents:
         )
 
     def _on_hub(self, name: str | None) -> bool:
-        if not name or Path(name).exists() or Path(name).is_absolute():
+        if not name or Path(name).exists():
             return False
-        return repo_exists(name, token=self.token)
+        try:
+            return repo_exists(name, token=self.token)
+        except HFValidationError:  # a folder that has gone
+            return False
 
     def _elsewhere(self, name: str | None) -> bool:
         return name != self.repo_id and self._on_hub(name)
@@ -184,6 +193,11 @@ class Contents:
             _raise_exceptions_for_connection_errors=False,
         )
         return Path(found) if found else None
+
+
+def _base_of(model: Any) -> str | None:
+    grafted = isinstance(model.config, RetrofitConfig)
+    return model.config.base_name_or_path if grafted else model.name_or_path
 
 
 def _active_adapters(model: Any) -> list[str]:
