@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pkgutil import resolve_name
 
+from hf_state.recipes import processes
 from hf_state.recipes.config_files import config_choices, read_config, shipped_configs
 from hf_state.recipes.flags import parse_arguments
 from hf_state.recipes.publishing import publisher
@@ -38,7 +39,8 @@ MISTAKE, INTERRUPTED = 2, 130
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with processes.one_voice():
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (ValueError, OSError) as error:
         print("hf-state: error:", *str(error).split(), file=sys.stderr)
         return MISTAKE
@@ -54,7 +56,7 @@ def _dispatch(words: list[str]) -> int:
         case [command, *flags] if command in COMMANDS:
             function = resolve_name(COMMANDS[command][0])
             [arguments] = parse_arguments([function], command, flags, {})
-            return function(**arguments)
+            return processes.run(function, arguments)
         case ["--version"]:
             print(metadata.version("hf_state"))
         case [] | ["-h" | "--help"] | ["train", "-h" | "--help"]:
@@ -75,8 +77,10 @@ def _train(config: str, flags: list[str]) -> int:
             f"{config} saves many models; drop --push_to_hub, and push one of their folders with "
             "hf_state.push_to_hub."
         )
+    if not processes.is_first_process():
+        return processes.run(recipe, arguments)
     publish = publisher(**hub)
-    status = recipe(**arguments)
+    status = processes.run(recipe, arguments)
     publish(arguments["output_dir"])
     return status
 
