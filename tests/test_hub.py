@@ -24,7 +24,7 @@ import hf_state as hs
 from hf_state.recipes.cli import main
 from hf_state.tasks import build_tokenizer, load_task
 
-WORDS = [f"w{i}" for i in range(VOCAB - 1)]
+WORDS = [*(f"w{i}" for i in range(VOCAB - 2)), "The"]
 MIX = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[1])
 LOADABLE = {"config.json", "modeling_hf_state.py", "tokenizer.json", "README.md"}
 MARKUP = "<img src=x>```\n# [a](b)\n<!-- hf_state: end of the model section. -->"
