@@ -9,10 +9,15 @@ from transformers.modeling_layers import (
     GenericForSequenceClassification,
     GenericForTokenClassification,
 )
-from transformers.modeling_outputs import CausalLMOutputWithPast, SequenceClassifierOutputWithPast
+from transformers.modeling_outputs import (
+    CausalLMOutputWithPast,
+    SequenceClassifierOutputWithPast,
+    TokenClassifierOutput,
+)
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
+from hf_state.labels import IGNORED
 from hf_state.mixers.base import take_columns
 from hf_state.models.configs import StackConfig
 from hf_state.models.inputs import accepts_past_key_values, find_resets, is_packed, refuse
@@ -43,16 +48,8 @@ class StackForCausalLM(StackPreTrainedModel, DynamicCacheOnly, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        outputs = self.model(
-            input_ids,
-            attention_mask,
-            position_ids,
-            cache,
-            inputs_embeds,
-            use_cache,
-            **kwargs,
-            return_dict=True,
-        )
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        outputs = self.model(*inputs, **kwargs, return_dict=True)
         logits = self.lm_head(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep))
         loss = None
         if labels is not None:
@@ -64,6 +61,26 @@ class StackForCausalLM(StackPreTrainedModel, DynamicCacheOnly, GenerationMixin):
 
 class StackForTokenClassification(GenericForTokenClassification, StackPreTrainedModel):
     """To carry state between calls, pass the same `cache=DynamicCache()` to each."""
+
+    @accepts_past_key_values
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> TokenClassifierOutput:
+        """The stock head ignores `num_items_in_batch`, and so overweights accumulated batches."""
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        outputs = self.base_model(*inputs, **kwargs, return_dict=True)
+        logits = self.score(self.dropout(outputs.last_hidden_state))
+        loss = None if labels is None else self.loss_function(logits, labels, self.config, **kwargs)
+        return TokenClassifierOutput(loss=loss, logits=logits, hidden_states=outputs.hidden_states)
 
 
 class StackForSequenceClassification(GenericForSequenceClassification, StackPreTrainedModel):
@@ -87,16 +104,8 @@ class StackForSequenceClassification(GenericForSequenceClassification, StackPreT
             and self.config.pad_token_id is not None
         ):
             attention_mask = input_ids != self.config.pad_token_id
-        outputs = self.base_model(
-            input_ids,
-            attention_mask,
-            position_ids,
-            cache,
-            inputs_embeds,
-            use_cache,
-            **kwargs,
-            return_dict=True,
-        )
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        outputs = self.base_model(*inputs, **kwargs, return_dict=True)
         hidden = outputs.last_hidden_state
         real = torch.ones_like(hidden[..., 0]) if attention_mask is None else attention_mask
         real = real[:, -hidden.shape[1] :].to(hidden.device, torch.bool)
@@ -109,6 +118,10 @@ class StackForSequenceClassification(GenericForSequenceClassification, StackPreT
         loss = None
         if labels is not None:
             loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
+            # Of the stock losses for a row, only cross-entropy would read this.
+            if (total := kwargs.get("num_items_in_batch")) is not None:
+                count = (labels != IGNORED).sum()
+                loss = loss.where(count > 0, 0.0) * count / total
         return SequenceClassifierOutputWithPast(
             loss=loss, logits=logits, cache=outputs.cache, hidden_states=outputs.hidden_states
         )

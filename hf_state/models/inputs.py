@@ -21,10 +21,16 @@ _UNDERSTOOD = {
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
     *("num_items_in_batch", "shift_labels", "ignore_index"),
 }
+NO_ROUTER_LOSS = (
+    "hf_state models do not compute the auxiliary loss of a mixture's routers. Set "
+    "`output_router_logits` to False, and in TRL `router_aux_loss_coef` to 0."
+)
 
 
 def check_inputs(input_ids: Tensor | None, inputs_embeds: Tensor | None, extra: dict) -> Tensor:
     """Refuse what the model would otherwise ignore. Returns whichever input was given."""
+    if extra.get("output_router_logits"):
+        raise ValueError(NO_ROUTER_LOSS)
     for name, value in extra.items():
         if name not in _UNDERSTOOD and value is not None and value is not (name == "is_causal"):
             raise ValueError(f"hf_state models do not support the argument `{name}`.")

@@ -1,5 +1,6 @@
 """The one native stack: pre-norm layers of a mixer and an MLP."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from hf_state.models.inputs import (
     real_tokens,
 )
 from hf_state.models.pretrained import Checkpointed, SavedModel
+from hf_state.models.sharding import in_step
 
 
 class SwiGLU(nn.Module):
@@ -139,7 +141,8 @@ class StackModel(StackPreTrainedModel):
         hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
         depths = chosen_depths(output_hidden_states, self.config)
         run = self._run_layers if self.merge is None else self._run_with_feedback
-        states = run(hidden, cache, mask, reset, depths | {len(self.layers)})
+        layers = partial(run, hidden, cache, mask, reset, depths | {len(self.layers)})
+        states = in_step(self, layers, repeats=self.merge is not None)
         last = states[len(self.layers)] = self.norm(states[len(self.layers)])
         chosen: Any = tuple(states[d] if d in depths else None for d in range(len(self.layers) + 1))
         return BaseModelOutputWithPast(

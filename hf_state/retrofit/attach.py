@@ -7,7 +7,8 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from hf_state.models.pretrained import Checkpointed
-from hf_state.retrofit.backbone import Layout, attention_name, same_logits, unsupported
+from hf_state.modes import evaluating
+from hf_state.retrofit.backbone import Layout, Unsupported, attention_name, same_logits
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Driver, joined
 from hf_state.retrofit.graft import GraftSpec
@@ -67,7 +68,6 @@ def retrofit(
     return model.train(base.training)
 
 
-@torch.no_grad()
 def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
     """Refuse a model unless, driven in two pieces and looped, it gives its own logits."""
     config = backbone.config
@@ -76,20 +76,17 @@ def _probe(backbone: PreTrainedModel, layout: Layout) -> None:
     loop = Loop(layers=tuple(range(depth))).build(config).to(backbone.device, backbone.dtype)
     loop.name = "probe"
     driver = Driver(backbone, layout, [loop], {loop.name: 2}, set(), [Checkpointed()] * depth)
-    cache, modes = DynamicCache(config=config), {m: m.training for m in backbone.modules()}
-    backbone.eval()
+    cache = DynamicCache(config=config)
     try:
-        expected = backbone(input_ids=ids, return_dict=True).logits.float()
-        states = joined([driver(embed(piece), cache) for piece in ids.split(4, dim=1)])
-        logits = driver.logits(states[depth]).float()
+        with evaluating(backbone):
+            expected = backbone(input_ids=ids, return_dict=True).logits.float()
+            states = joined([driver(embed(piece), cache) for piece in ids.split(4, dim=1)])
+            logits = driver.logits(states[depth]).float()
     except (AttributeError, IndexError, KeyError, RuntimeError, TypeError) as error:
-        raise unsupported(backbone, f"a trial run failed with {error!r}") from error
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+        raise Unsupported(backbone, f"a trial run failed with {error!r}") from error
     if [cache.get_seq_length(i) for i in range(len(cache.layers))].count(_TRIAL) != 2 * depth:
-        raise unsupported(
+        raise Unsupported(
             backbone, "its layers do not each keep their past in the cache, as a decoder's do"
         )
     if not same_logits(backbone, logits, expected):
-        raise unsupported(backbone, "its logits change when it runs from embeddings and in pieces")
+        raise Unsupported(backbone, "its logits change when it runs from embeddings and in pieces")

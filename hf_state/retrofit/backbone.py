@@ -4,7 +4,6 @@ Nothing here changes a model. Its own `forward` runs on a shallow copy in which 
 stand-ins, so it still makes its own masks, rotary tables, final norm, logit scale and soft cap.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 from transformers.utils import ModelOutput
 
 from hf_state.mixers.base import Mixer
@@ -22,6 +22,18 @@ from hf_state.models.cache import StateSlot
 ATTENTION_BACKENDS = ("eager", "sdpa")
 # These replace their tensors and never write into them, so a shallow copy is a snapshot.
 _SLOT_TYPES = (DynamicLayer, DynamicSlidingWindowLayer, StateSlot)
+
+
+class Unsupported(ValueError):
+    """A model that cannot be driven layer by layer, and the `reason`."""
+
+    def __init__(self, model: nn.Module, reason: str) -> None:
+        super().__init__(f"Cannot retrofit {type(model).__name__}: {reason}.")
+        self.reason = reason
+
+    def __reduce__(self) -> Any:
+        """Between processes it travels without the model."""
+        return ValueError, self.args
 
 
 class StandIn:
@@ -40,7 +52,8 @@ class StandIn:
 def with_replaced(module: nn.Module, path: str, replacement: Any) -> Any:
     """A shallow copy of `module` that has `replacement` at the dotted `path`."""
     name, _, rest = path.partition(".")
-    view = copy.copy(module)
+    view = object.__new__(type(module))  # `copy` would run a sharded module's `__init__` again
+    vars(view).update(module.__getstate__())
     vars(view).pop("forward", None)  # accelerate binds one to the original
     inner = with_replaced(getattr(module, name), rest, replacement) if rest else replacement
     vars(view)[name] = inner
@@ -112,9 +125,9 @@ class Layout:
         """Find them, or refuse the model with the reason."""
         config = model.config
         if config.is_encoder_decoder or not model.can_generate():
-            raise unsupported(model, "it is not a decoder-only causal language model")
+            raise Unsupported(model, "it is not a decoder-only causal language model")
         if config.get_text_config() is not config:
-            raise unsupported(model, "it wraps a language model; retrofit that one")
+            raise Unsupported(model, "it wraps a language model; retrofit that one")
         decoder, depth = model.get_decoder(), getattr(config, "num_hidden_layers", None)
         if decoder is model or not isinstance(decoder, PreTrainedModel):  # it goes by names
             decoder = next((m for m in model.children() if isinstance(m, PreTrainedModel)), model)
@@ -122,15 +135,16 @@ class Layout:
         modules = decoder.named_modules()
         lists = (name for name, m in modules if isinstance(m, nn.ModuleList) and len(m) == depth)
         if not path or (layers_path := next(lists, None)) is None:
-            raise unsupported(model, "its decoder has no single list of layers")
+            raise Unsupported(model, "its decoder has no single list of layers")
         causal = {m.is_causal for m in decoder.modules() if hasattr(m, "is_causal")}
         if causal == {False}:
-            raise unsupported(model, "it is an encoder: its attention is not causal")
+            raise Unsupported(model, "it is an encoder: its attention is not causal")
         if odd := [slot for slot in fresh_slots(config) if type(slot) not in _SLOT_TYPES]:
-            raise unsupported(
+            raise Unsupported(
                 model, f"its cache has a {type(odd[0]).__name__}, which cannot be replayed"
             )
         check_attention_backend(model)
+        check_devices(model)
         return cls(path, layers_path)
 
     def layers(self, model: PreTrainedModel) -> Any:
@@ -146,9 +160,9 @@ class Layout:
         def visit(index: int, *args: Any, **kwargs: Any) -> Any:
             call = RecordedCall(modules[index], args, kwargs)
             if index != len(calls) or (calls and not _follows(call, calls[-1], last[-1])):
-                raise unsupported(model, "its layers are not a plain chain on one hidden state")
+                raise Unsupported(model, "its layers are not a plain chain on one hidden state")
             if call.hidden.shape != shape:
-                raise unsupported(model, "its hidden state is not [batch, length, hidden_size]")
+                raise Unsupported(model, "its hidden state is not [batch, length, hidden_size]")
             calls.append(call)
             last[:] = [step(calls, call.hidden)]
             return last[0] if call.rest is None else (last[0], *call.rest)
@@ -159,7 +173,7 @@ class Layout:
         inputs["inputs_embeds"] = inputs["inputs_embeds"].clone()  # some decoders scale it in place
         outputs = view(**inputs, use_cache=True, return_dict=True)
         if len(calls) != len(modules):
-            raise unsupported(model, "its decoder skipped a layer")
+            raise Unsupported(model, "its decoder skipped a layer")
         return outputs
 
     def logits(self, model: PreTrainedModel, outputs: ModelOutput) -> Tensor:
@@ -184,18 +198,28 @@ def fresh_slots(config: PreTrainedConfig) -> list[Any]:
 
 def check_attention_backend(model: PreTrainedModel) -> None:
     if (backend := model.config._attn_implementation) not in ATTENTION_BACKENDS:
-        raise unsupported(
+        raise Unsupported(
             model,
             f"the attention backend {backend!r} is not supported; "
             "load it with attn_implementation='sdpa' or 'eager'",
         )
 
 
+def check_devices(model: PreTrainedModel) -> None:
+    """Grafts add up the states of different layers, and accelerate moves only a module's inputs."""
+    places = getattr(model, "hf_device_map", None) or {}
+    if len(set(map(str, places.values())) - {"cpu", "disk"}) > 1:
+        raise ValueError(
+            "A retrofit does not support a `device_map` over several accelerators. Use one, and "
+            "offload the rest to the CPU or the disk."
+        )
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
+
+
 def same_logits(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:
     """Whether two runs of `model` differ by no more than rounding can explain."""
     half = model.dtype.itemsize < 4 or torch.is_autocast_enabled(model.device.type)
     return bool((logits - expected).abs().max() <= (0.2 if half else 1e-3) * expected.abs().max())
-
-
-def unsupported(model: nn.Module, reason: str) -> ValueError:
-    return ValueError(f"Cannot retrofit {type(model).__name__}: {reason}.")

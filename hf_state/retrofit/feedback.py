@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
@@ -81,7 +82,8 @@ class FeedbackAdapter(FeedbackGraft):
 
     def max_tokens(self, run: Run) -> int | None:
         """Behind a shut gate nothing waits, so a fresh retrofit rounds just as its base does."""
-        shut = not torch.is_grad_enabled() and not self.gate.gate.any()
+        with align_module_device(self.gate):
+            shut = not torch.is_grad_enabled() and not self.gate.gate.any()
         return None if shut else self.spec.block_size
 
     def _read(self, hidden: Tensor, run: Run) -> Tensor:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import Cache, GenerationMixin, LogitsProcessorList
-from transformers.modeling_layers import GenericForTokenClassification
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 from transformers.utils import can_return_tuple
 
-from hf_state.models.heads import StackForSequenceClassification
+from hf_state.labels import IGNORED
+from hf_state.models.heads import StackForSequenceClassification, StackForTokenClassification
 from hf_state.models.inputs import accepts_past_key_values, check_inputs
 from hf_state.models.pretrained import DynamicCacheOnly
 from hf_state.retrofit.graft import GraftSpec
@@ -44,6 +44,22 @@ class RetrofitForCausalLM(RetrofitModel, DynamicCacheOnly, GenerationMixin):
     @property
     def lm_head(self) -> nn.Module:
         return self.backbone.get_output_embeddings()
+
+    @property
+    def trunk(self) -> nn.Module:
+        trunk = super().trunk
+        trunk.register_forward_pre_hook(lambda *_: self._refuse_another_loss())
+        return trunk
+
+    def _refuse_another_loss(self) -> None:
+        """Whoever trains through `base_model`, as TRL does, computes a loss without the grafts'."""
+        lost = "A Loop's ponder_cost" if _ponders(self) else None
+        lost = "A Pause's loss" if self.config.graft(Pause) else lost
+        if lost and self.training and torch.is_grad_enabled():
+            raise ValueError(
+                f"{lost} is left out by a trainer that goes round `forward` through `base_model`, "
+                "as TRL's do. Use `hs.train` or transformers' Trainer."
+            )
 
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.backbone.set_output_embeddings(value)
@@ -92,9 +108,9 @@ class RetrofitForCausalLM(RetrofitModel, DynamicCacheOnly, GenerationMixin):
         logits, pause = outputs.logits, self.config.graft(Pause)
         if pause is None and outputs.ponder_cost is None:
             return self.loss_function(logits, labels, vocab_size=logits.shape[-1], **options)
-        ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
+        ignored, targets = options.get("ignore_index", IGNORED), options.get("shift_labels")
         targets = F.pad(labels[:, 1:], (0, 1), value=ignored) if targets is None else targets
-        targets = targets.to(logits.device).masked_fill(targets == ignored, -100)
+        targets = targets.to(logits.device).masked_fill(targets == ignored, IGNORED)
         count, total = self.count_targets(targets), options.get("num_items_in_batch")
         summed = self.summed_loss(outputs, targets)
         return summed / (count.clamp(min=1) if total is None else total)
@@ -130,10 +146,14 @@ def _constrained(
     return graft.constrain(ids, mask, scores)
 
 
+def _ponders(model: RetrofitModel) -> bool:
+    return any(getattr(graft, "ponder_cost", None) for graft in model.config.grafts)
+
+
 class _Classifier(RetrofitModel):
     @property
     def loss_function(self) -> Any:
-        if any(getattr(graft, "ponder_cost", None) for graft in self.config.grafts):
+        if _ponders(self):
             raise ValueError(
                 "A classification head does not add a Loop's ponder_cost to its loss; set that to "
                 "0, or train the causal LM."
@@ -153,7 +173,7 @@ class RetrofitForSequenceClassification(_Classifier):
 
 
 class RetrofitForTokenClassification(_Classifier):
-    forward = GenericForTokenClassification.forward
+    forward = StackForTokenClassification.forward
 
     def _add_head(self) -> None:
         self.dropout = nn.Identity()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
@@ -50,6 +51,11 @@ class MemoryGraft(Graft):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.initial)
         nn.init.constant_(self.scale, 0.1)  # about the size of GPT-2's and SmolLM2's embeddings
+
+    def start(self, rows: int) -> Tensor:
+        """The memory `[B, M, D]` of first segments."""
+        with align_module_device(self):
+            return self.initial.float().repeat(rows, 1, 1)
 
     def forward(self, memory: Tensor) -> Tensor:
         """Input embeddings for a memory `[B, M, D]`, whose own scale is that of final states."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
@@ -75,7 +76,8 @@ class MixGraft(Graft):
             for start in range(0, rows.shape[1], SKIMMED_AT_ONCE):
                 span = slice(start, start + SKIMMED_AT_ONCE)
                 inputs = F.embedding(rows[:, span], table)
-                state = site.mixer.advance(inputs, state, mask=columns(run.mask, span))
+                with align_module_device(site.mixer):  # only a call fetches offloaded weights
+                    state = site.mixer.advance(inputs, state, mask=columns(run.mask, span))
             run.store(name, state or {})
 
 

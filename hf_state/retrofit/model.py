@@ -1,10 +1,11 @@
 """The composite model: a whole causal LM under `backbone`, and what is new under `grafts`."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Cache, PreTrainedModel
+from transformers import AutoModelForCausalLM, Cache, DynamicCache, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
@@ -13,6 +14,7 @@ from hf_state.mixers.base import columns
 from hf_state.mixers.history import count_tokens
 from hf_state.models.cache import checked_cache, named_slot
 from hf_state.models.inputs import (
+    NO_ROUTER_LOSS,
     accepts_past_key_values,
     check_inputs,
     chosen_depths,
@@ -20,12 +22,13 @@ from hf_state.models.inputs import (
     real_tokens,
 )
 from hf_state.models.pretrained import Checkpointed
-from hf_state.retrofit.backbone import Layout, check_attention_backend
+from hf_state.models.sharding import in_step
+from hf_state.retrofit.backbone import Layout, check_attention_backend, check_devices, is_sharded
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Depths, Driver, joined
 from hf_state.retrofit.graft import Grafts
 from hf_state.retrofit.loop import LoopGraft
-from hf_state.retrofit.packing import Unpacking
+from hf_state.retrofit.packing import MOST_GROUPS, Unpacking, run_unpacked
 from hf_state.retrofit.saving import GraftsOnlySaving
 from hf_state.retrofit.windows import Embedded, Windows
 
@@ -140,22 +143,19 @@ class RetrofitModel(GraftsOnlySaving):
             raise ValueError("A retrofit cannot take packed rows together with a cache.")
         driver.passes = progress.passes = self._passes(grafts, num_passes, progress)
 
-        unpacking, start, real = None, 0, mask
-        if packed:
-            assert reset is not None
-            unpacking = Unpacking(reset, mask)
-            tokens, mask = unpacking.unpack(tokens), unpacking.unpack(unpacking.real)
-            attention_mask = mask.long()
-            position_ids = (
-                None if position_ids is None else unpacking.unpack(position_ids.expand_as(reset))
-            )
-        if windows is None:
-            states = self._run_whole(driver, tokens, cache, attention_mask, position_ids, mask)
+        start = 0 if windows is None or packed or depths else wanted_from
+        if reset is not None and packed:
+            positions = None if position_ids is None else position_ids.expand_as(reset)
+            documents = partial(self._run_documents, driver, tokens, positions)
+            # Sharded layers hang unless every process calls them equally often.
+            groups = 1 if is_sharded(self) else MOST_GROUPS
+            run = partial(run_unpacked, documents, reset, mask, groups)
+        elif windows is None:
+            inputs = tokens, cache, attention_mask, position_ids, mask
+            run = partial(self._run_whole, driver, *inputs)
         else:
-            start = 0 if packed or depths else wanted_from
-            states = self._run_windows(windows, tokens, mask, start)
-        if unpacking is not None:
-            states = {depth: unpacking.pack(state) for depth, state in states.items()}
+            run = partial(self._run_windows, windows, tokens, mask, start)
+        states = in_step(self, run, repeats=windows is not None or driver.repeats)
         progress.state, progress.length = {"count": counts[:, -1].clone()}, past + counts.shape[1]
 
         keep_cache = given or (
@@ -168,9 +168,19 @@ class RetrofitModel(GraftsOnlySaving):
             hidden_states=chosen if depths else None,
         )
         readings = {name: part[..., 0] for name, part in states.items() if isinstance(name, str)}
-        if real is not None:
-            readings = {name: part * real[:, start:] for name, part in readings.items()}
+        if mask is not None:
+            readings = {name: part * mask[:, start:] for name, part in readings.items()}
         return Decoded(outputs, start, driver, readings)
+
+    def _run_documents(
+        self, driver: Driver, tokens: Tensor, position_ids: Tensor | None, documents: Unpacking
+    ) -> Depths:
+        tokens, mask = documents.unpack(tokens), documents.unpack(documents.real)
+        cache = DynamicCache(config=self.config)
+        if self.config.windowed:
+            return self._run_windows(Windows.on(cache, driver, self.config.window), tokens, mask, 0)
+        positions = None if position_ids is None else documents.unpack(position_ids)
+        return self._run_whole(driver, tokens, cache, mask.long(), positions, mask)
 
     def _run_whole(
         self,
@@ -237,11 +247,9 @@ class RetrofitModel(GraftsOnlySaving):
 
     def _check_backbone(self) -> None:
         check_attention_backend(self.backbone)
+        check_devices(self)
         if getattr(self.backbone.config, "output_router_logits", False):
-            raise ValueError(
-                "A retrofit does not compute the routers' auxiliary loss; set the backbone's "
-                "`output_router_logits` to False."
-            )
+            raise ValueError(NO_ROUTER_LOSS)
         if self.training and self.backbone.is_activation_checkpointing:
             raise ValueError(
                 "The backbone's own activation checkpointing drops its cache. Disable it, and call "

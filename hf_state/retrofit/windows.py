@@ -226,7 +226,7 @@ class Windows:
         count = new.rows.new_zeros(len(new.rows))
         state = {"tokens": new.table.detach()[new.rows[:, :0]].float(), "count": count}
         if self.memory is not None:
-            state["memory"] = self.memory.initial.float().repeat(len(count), 1, 1)
+            state["memory"] = self.memory.start(len(count))
         return state
 
     def _restart(self) -> Cache:

@@ -5,9 +5,11 @@ from typing import Any
 import datasets
 import evaluate
 import numpy as np
-from numpy.typing import ArrayLike
+import torch
+from torch.nn.utils.rnn import pad_sequence
 
-IGNORED = -100
+from hf_state.labels import IGNORED
+
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -25,21 +27,19 @@ class LengthAccuracy(evaluate.Metric):
 
     _longest: int
 
-    def __init__(self) -> None:
-        super().__init__(keep_in_memory=True)
+    def __init__(self, **options: Any) -> None:
+        """`options` are those of `evaluate.Metric`, which `evaluate.load` passes."""
+        if options.get("num_process", 1) != 1:
+            raise ValueError("LengthAccuracy counts in one process; gather the predictions there.")
+        super().__init__(**{**options, "keep_in_memory": True})
         self._clear()
 
-    def add_batch(self, *, predictions: ArrayLike, references: ArrayLike, offset: int = 0) -> None:
-        """Count label ids `[B, T]`, except where the reference is -100.
+    def add_batch(self, *, predictions: Any, references: Any, offset: int = 0) -> None:
+        """Count rows of label ids, of any lengths, except where the reference is -100.
 
         With an `offset`, they continue the previous batch's sequences after that many positions.
         """
-        predicted, expected = np.asarray(predictions), np.asarray(references)
-        if predicted.ndim != 2 or predicted.shape != expected.shape:
-            raise ValueError(
-                "predictions and references must be label ids of one shape [B, T], "
-                f"not {list(predicted.shape)} and {list(expected.shape)}."
-            )
+        predicted, expected = _padded(predictions, references)
         if offset == 0:
             self._first_errors.append(np.full(len(expected), _NEVER))
         elif not self._first_errors or len(self._first_errors[-1]) != len(expected):
@@ -55,17 +55,15 @@ class LengthAccuracy(evaluate.Metric):
         np.minimum(self._first_errors[-1], first, out=self._first_errors[-1])
         self._longest = int(lengths[counted.any(axis=0)].max(initial=self._longest))
 
-    def add(self, *, prediction: ArrayLike, reference: ArrayLike) -> None:
-        """Count one sequence."""
-        self.add_batch(
-            predictions=np.asarray(prediction)[None], references=np.asarray(reference)[None]
-        )
+    def add(self, *, prediction: Any = None, reference: Any = None, **plural: Any) -> None:
+        """Count one sequence. `evaluate.combine` names the two arguments in the plural."""
+        row = {"predictions": prediction, "references": reference, **plural}
+        self.add_batch(**{name: [ids] for name, ids in row.items()})
 
     def compute(self, *, predictions: Any = None, references: Any = None) -> dict[str, Any]:
-        """Report on all that was added, and on these sequences of any lengths. Then start anew."""
+        """Report on all that was added, and on these rows. Then start anew."""
         if predictions is not None or references is not None:
-            for prediction, reference in zip(predictions, references, strict=True):
-                self.add(prediction=prediction, reference=reference)
+            self.add_batch(predictions=predictions, references=references)
         if not self._longest:
             raise ValueError("There are no labels to score; call add_batch first.")
         first_errors = np.concatenate(self._first_errors)
@@ -99,3 +97,19 @@ class LengthAccuracy(evaluate.Metric):
     def _build_data_dir(self) -> str:
         # The base class would create a cache folder, which this metric has no use for.
         return ""
+
+
+def _padded(predictions: Any, references: Any) -> list[np.ndarray]:
+    """Both as `[B, T]`, from lists, arrays or tensors on any device."""
+    try:
+        both = [[torch.as_tensor(row).cpu() for row in rows] for rows in (predictions, references)]
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError("predictions and references must both be rows of label ids.") from None
+    predicted, expected = ([row.shape for row in rows] for rows in both)
+    if predicted != expected or {len(shape) for shape in expected} != {1}:
+        raise ValueError(
+            "predictions and references must be label ids of one shape, with a row for each "
+            "sequence and an id for each token; take the `argmax` of logits."
+        )
+    long = ([row.long() for row in rows] for rows in both)
+    return [pad_sequence(rows, batch_first=True, padding_value=IGNORED).numpy() for rows in long]

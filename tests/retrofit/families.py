@@ -1,6 +1,6 @@
 """Retrofits a tiny random model of each of transformers' causal families, and checks the result.
 
-`python tests/retrofit/families.py > docs/families.md` writes the table.
+`python tests/retrofit/families.py` prints the table of families in docs/results.md.
 """
 
 import copy
@@ -134,24 +134,10 @@ def main():
     rows = defaultdict(list)
     for family in FAMILIES:
         rows[outcome(family)].append(f"`{family}`")
-    print(PAGE.format(version=transformers.__version__))
+    print("| Outcome | Count | Model types |\n|---|---|---|")
     for verdict in sorted(rows, reverse=True):
         print(f"| {verdict} | {len(rows[verdict])} | {', '.join(rows[verdict])} |")
 
-
-PAGE = """\
-# Model families
-
-What `hs.retrofit` does with a tiny random model of each causal family in transformers {version}.
-`python tests/retrofit/families.py` writes this page, and `make test-all` repeats its checks.
-
-A family works if a fresh `Mix`, `Loop` and `Feedback` give the base's logits, and if, with random
-gates and `Recirculate` added, cutting the input, left padding, a window, `generate` and reloading
-all agree to 1e-4 of the largest logit. Whatever this table says, `retrofit` first runs your own
-model in pieces, and refuses it unless that gives its own logits.
-
-| Outcome | Count | Model types |
-|---|---|---|"""
 
 if __name__ == "__main__":
     main()

@@ -13,13 +13,9 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
-    Trainer,
-    TrainingArguments,
-    pipeline,
 )
 
 import hf_state as hs
-from hf_state.tasks import build_tokenizer
 
 MIX = hs.Mix(hs.DeltaProduct(num_heads=2, head_dim=4), layers=[1])
 
@@ -126,39 +122,14 @@ def test_every_head_loads(auto, tmp_path):
     assert torch.equal(auto.from_pretrained(tmp_path / "head")(ids)[0], model(ids)[0])
 
 
-def test_pipeline(tmp_path):
-    model, tokenizer = grafted(MIX, window=4), build_tokenizer([f"w{i}" for i in range(VOCAB - 1)])
-    model.save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    options = {"max_new_tokens": 4, "do_sample": False}
-    expected = model.generate(torch.tensor([[3, 4, 5, 6, 7]]), **options)[0].tolist()
-    generate = pipeline("text-generation", str(tmp_path))
-    (result,) = generate("w3 w4 w5 w6 w7", return_tensors=True, **options)
-    assert result["generated_token_ids"] == expected
-
-
-def test_trainer_trains_evaluates_and_resumes(tmp_path):
-    rows = [{"input_ids": ids, "labels": ids} for ids in tokens(4)]
-    args = TrainingArguments(
-        tmp_path, max_steps=6, save_steps=3, learning_rate=0.01, disable_tqdm=True, use_cpu=True
-    )
-    whole, resumed = (Trainer(grafted(MIX), args, train_dataset=rows) for _ in range(2))
-    resumed.model.load_state_dict(whole.model.state_dict())
-    before = whole.evaluate(rows)["eval_loss"]
-    whole.train()
-    assert whole.evaluate(rows)["eval_loss"] < before - 0.1
-    resumed.train(resume_from_checkpoint=tmp_path / "checkpoint-3")
-    assert_close(resumed.model.state_dict(), whole.model.state_dict())
-
-
 def test_overrides_on_loading_are_checked_and_used(tmp_path):
     model, ids = grafted(MIX), tokens()
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="position limit"):
         AutoModelForCausalLM.from_pretrained(tmp_path, window=1000)
-    grafts = [MIX.to_dict(), hs.Memory(num_tokens=1, segment_length=4).to_dict()]
-    with_memory = AutoModelForCausalLM.from_pretrained(tmp_path, grafts=grafts)
-    assert not torch.allclose(with_memory(ids).logits, model(ids).logits, **CLOSE)
+    grafts = [MIX.to_dict(), hs.Recirculate(source=2, target=0).to_dict()]
+    with_more = AutoModelForCausalLM.from_pretrained(tmp_path, grafts=grafts)
+    assert not torch.allclose(with_more(ids).logits, model(ids).logits, **CLOSE)
 
 
 def test_a_cache_that_the_grafts_did_not_follow_is_refused():

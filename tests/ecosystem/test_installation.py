@@ -1,0 +1,142 @@
+"""The package as pip installs it, away from the checkout and without its extras."""
+
+import ast
+import os
+import pickle
+import re
+import shutil
+import site
+import subprocess
+import sys
+import tarfile
+import tomllib
+from importlib import metadata
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import hf_state as hs
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+INSIDE = ("configs", "kernels", "model_cards", "recipes")
+
+LOOK_UP_EVERYTHING = """
+import importlib, pathlib, sys
+import jinja2
+import hf_state
+from hf_state.recipes.cli import main
+
+home = pathlib.Path(sys.argv[1])
+for path in home.glob("hf_state/**/*.py"):
+    name = ".".join(path.relative_to(home).with_suffix("").parts).removesuffix(".__init__")
+    try:
+        assert importlib.import_module(name).__file__ == str(path)
+    except ModuleNotFoundError as error:
+        assert name.startswith("hf_state.kernels.") and error.name.split(".")[0] in ("triton", "fla")
+for path in home.glob("hf_state/**/*.jinja"):
+    jinja2.Environment().parse(path.read_text("utf-8"))
+for config in sys.argv[2:]:
+    try:
+        status = main(["train", config, "--help"])
+    except SystemExit as stop:
+        status = stop.code
+    assert status == 0, config
+assert main(["certify", "model"]) == 0
+assert main(["lens", "model", "--text", sys.stdin.read(), "--html", "page.html"]) == 0
+"""
+
+
+def run(*command, **options):
+    subprocess.run([sys.executable, *command], check=True, timeout=600, **options)
+
+
+@pytest.fixture(scope="module")
+def files():
+    """What a commit of the working tree would hold."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("only git knows which files belong to the project")
+    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    listed = subprocess.check_output(command, cwd=ROOT, encoding="utf-8").split("\0")[:-1]
+    return [Path(name) for name in listed if os.path.lexists(ROOT / name)]
+
+
+@pytest.fixture(scope="module")
+def shipped(files):
+    """The path in the wheel of each file that belongs there."""
+    own = {path for path in files if path.parts[0] == "hf_state" and (ROOT / path).is_file()}
+    return own | {"hf_state" / path for path in files if path.parts[0] in INSIDE}
+
+
+@pytest.fixture(scope="module", params=["sdist", pytest.param("tree", marks=pytest.mark.slow)])
+def installed(request, files, tmp_path_factory):
+    """Where a wheel was installed, built from a copy of the files or from their sdist."""
+    folder = tmp_path_factory.mktemp("installation")
+    source = folder / "source"
+    for path in files:
+        (source / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / path, source / path, follow_symlinks=False)
+    build = "import sys, setuptools.build_meta as backend; backend.build_{}(sys.argv[1])"
+    if request.param == "sdist":
+        run("-c", build.format("sdist"), folder, cwd=source)
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+            archive.extractall(folder / "sdist", filter="data")
+        (source,) = (folder / "sdist").iterdir()
+    run("-c", build.format("wheel"), folder, cwd=source)
+    alone = "--no-deps", "--no-index", "--no-compile", "--disable-pip-version-check"
+    run("-m", "pip", "install", *alone, "--target", folder / "site", *folder.glob("*.whl"))
+    return folder / "site"
+
+
+def test_the_wheel_holds_every_file_of_the_package_and_no_other(installed, shipped):
+    found = {path.relative_to(installed) for path in installed.rglob("*") if path.is_file()}
+    found = {path for path in found if not path.parts[0].endswith(("bin", ".dist-info"))}
+    assert found == shipped
+
+
+def test_the_commands_work_elsewhere_with_no_triton_or_fla(installed, shipped, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys; sys.modules['triton'] = sys.modules['fla'] = None"
+    )
+    path = os.pathsep.join(map(str, [tmp_path, installed, *site.getsitepackages()]))
+    # With -S no .pth file is read, so an editable install cannot supply what the wheel lacks.
+    options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}}
+    options["env"] |= {"PYTHONDONTWRITEBYTECODE": "1", "NUMBA_CACHE_DIR": str(tmp_path / "numba")}
+    python = "-S", "-c", "import sitecustomize, sys; exec(sys.argv.pop(1))"
+    script = (installed / "bin/hf-state").read_text()
+    run(*python, script, "train", "nfsm", "--task", "cups", "--output_dir", "model", **options)
+    assert (tmp_path / "model/README.md").read_text("utf-8").startswith("---\n")
+
+    configs = [path.stem for path in shipped if path.parts[1] == "configs"]
+    text = " ".join(hs.tasks.load_task("cups").symbols).encode()
+    run(*python, LOOK_UP_EVERYTHING, installed, *configs, input=text, **options)
+    assert "<html" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_every_library_that_is_imported_is_declared(shipped):
+    imported = set()
+    for path in (path for path in shipped if path.suffix == ".py"):
+        for node in ast.walk(ast.parse((ROOT / path).read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.split(".")[0])
+
+    def canonical(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    declared = set(map(canonical, PROJECT["dependencies"]))
+    providers = metadata.packages_distributions()
+    foreign = imported - sys.stdlib_module_names - {"hf_state", "triton", "fla"}
+    assert {
+        name for name in foreign if declared.isdisjoint(map(canonical, providers[name]))
+    } == set()
+
+
+def test_the_subpackage_behind_the_function_retrofit_can_be_reached():
+    from hf_state.retrofit.model import RetrofitModel
+
+    assert pickle.loads(pickle.dumps([hs.retrofit, RetrofitModel])) == [hs.retrofit, RetrofitModel]
+    with mock.patch("hf_state.retrofit.model.TOKENS_AT_ONCE", 1):
+        assert sys.modules[RetrofitModel.__module__].TOKENS_AT_ONCE == 1
