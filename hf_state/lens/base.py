@@ -1,17 +1,19 @@
 """What every lens is: a map from the state at some layer to a final state, read by the head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from tqdm.auto import tqdm
 
-from hf_state.lens.regression import Affine
+from hf_state.lens.regression import Affine, Ridge
 from hf_state.lens.subject import Subject, Text, Tokens
 from hf_state.lens.trace import Layer, Trace, Transport
-from hf_state.retrofit.backbone import same_logits
+from hf_state.retrofit.backbone import Unsupported, same_logits
 
 _TRIAL = 7  # tokens
 
@@ -59,6 +61,26 @@ class Lens(ABC):
         tops = torch.stack([self._read(trace, depth).argmax(-1) for depth in depths])
         return len(tops) - (tops == tops[-1]).flip(0).cumprod(dim=0).sum(dim=0)
 
+    def _regress(
+        self,
+        batches: Iterable[Tokens],
+        pairs: Callable[[Trace, Tensor], Iterable[tuple[Any, Tensor, Tensor]]],
+    ) -> tuple[dict[Any, Affine], int]:
+        """A regression for each key, and the number of tokens read.
+
+        Given a trace and some of its tokens, `pairs` yields keys with their inputs and outputs.
+        """
+        ridges: dict[Any, Ridge] = defaultdict(Ridge)
+        count = 0
+        for tokens in tqdm(batches, f"Fitting {self.name}", unit=" batches", delay=2, disable=None):
+            count += int(tokens.real.sum())
+            with self._subject.reading():
+                trace = Trace(self._subject, tokens)
+                used, folds = fitting_cells(trace)
+                for key, inputs, outputs in pairs(trace, used):
+                    ridges[key].add(inputs, outputs, folds)
+        return {key: ridge.solve() for key, ridge in ridges.items()}, count
+
     def _trace(self, text: Text) -> Trace:
         with self._subject.reading():
             return Trace(self._subject, self._subject.tokens(text), self._estimates)
@@ -90,7 +112,7 @@ def fitting_cells(trace: Trace) -> tuple[Tensor, Tensor]:
 def _trial(subject: Subject) -> Trace:
     """Refuse a model unless some tokens, carried apart from their prefixes, give its own logits."""
     backbone, length = subject.backbone, min(_TRIAL, subject.max_length or _TRIAL)
-    with subject.reading(), subject.refusing():
+    with subject.reading():
         positions = torch.arange(length, device=backbone.device)[None]
         ids, chosen = (positions * 7 + 5) % subject.vocab_size, positions % 3 != 1
         expected = subject.model(input_ids=ids, return_dict=True).logits[chosen].float()
@@ -98,9 +120,9 @@ def _trial(subject: Subject) -> Trace:
             trace = Trace(subject, Tokens(ids, torch.ones_like(chosen)))
             final = trace.transport(0, None, chosen)(trace.pick(trace.states[0], chosen))
             logits = trace.logits(final).float()
+        except Unsupported as error:
+            raise subject.unreadable(error.reason) from None
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            if str(error).startswith("Cannot retrofit"):
-                raise
             reason = f"its layers cannot run against another prefix ({error})"
             raise subject.unreadable(reason) from error
     if not same_logits(backbone, logits, expected):

@@ -1,11 +1,10 @@
-"""LexFrame (Gu et al., arXiv 2610.22169): a state is read by the layers that remain.
+"""LexFrame: a state is read by the layers that remain.
 
 Order 0 carries it through them alone, with a regression in place of each mixer's output. Order n
 mixes it with its prefix as carried at order n − 1. Order None is the model itself.
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -14,16 +13,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from hf_state.hub.provenance import record
 from hf_state.hub.push import push_to_hub
-from hf_state.lens.base import Lens, divergence, fitting_cells
+from hf_state.lens.base import Lens, divergence
 from hf_state.lens.directions import ITERATIONS, RIDGE, Unembedding, bases, readouts
-from hf_state.lens.machines import head_states, machines, overwritten
+from hf_state.lens.machines import HeadStates, Overwrite, head_states
 from hf_state.lens.page import Page, make_page
 from hf_state.lens.peers import LogitLens
-from hf_state.lens.regression import Ridge
 from hf_state.lens.saving import load_estimates, save_estimates
 from hf_state.lens.steering import Steering
 from hf_state.lens.subject import Text
@@ -31,10 +28,15 @@ from hf_state.lens.trace import Layer, Trace, Transport
 
 
 class LexFrame(Lens):
-    """A model's lexical reference frames. Make one with `fit` or `from_pretrained`.
+    """Reads and steers a causal LM's hidden states (Gu et al., arXiv 2610.22169).
 
-    `text` is a string, several, token ids, or a tokenizer's output with its `attention_mask`. A
-    `token` is a string of one token, or an id. A `position` counts real tokens.
+    Make one with `fit` or `from_pretrained`. Its methods share these arguments:
+
+    - `text`: a string, several, token ids, or a tokenizer's output with its `attention_mask`.
+    - `layer`: l for the state after l layers. `layers` lists them, with the steps of any grafts.
+    - `order`: 0 reads a state with no context, each higher one with more, and None as the model.
+    - `token`: a string of one token, or an id.
+    - `position`: an index among a text's real tokens.
     """
 
     name = "LexFrame[1]"
@@ -61,17 +63,8 @@ class LexFrame(Lens):
             max_length: A longer text is cut into rows of this many tokens.
         """
         frame = cls(model, tokenizer)
-        ridges: dict[str, Ridge] = defaultdict(Ridge)
-        batches, count = frame._subject.batches(texts, batch_size, max_length), 0
-        for tokens in tqdm(batches, "Calibrating", unit=" batches", delay=2, disable=None):
-            count += int(tokens.real.sum())
-            with frame._subject.reading():
-                trace = Trace(frame._subject, tokens)
-                used, folds = fitting_cells(trace)
-                for name, site in trace.chain.sites.items():
-                    pair = site.features(trace.native.inputs[name]), trace.outputs[name]
-                    ridges[name].add(trace.pick(pair[0], used), trace.pick(pair[1], used), folds)
-        frame._estimates = {name: ridge.solve() for name, ridge in ridges.items()}
+        batches = frame._subject.batches(texts, batch_size, max_length)
+        frame._estimates, count = frame._regress(batches, _through_sites)
         frame._fingerprint = frame._subject.fingerprint()
         source = "its own samples" if texts is None else "given texts"
         record(frame, settings={"fitted on": source, "tokens": count, "max_length": max_length})
@@ -84,11 +77,21 @@ class LexFrame(Lens):
 
     @classmethod
     def from_pretrained(
-        cls, folder: str | os.PathLike, model: nn.Module, tokenizer: Any = None
+        cls,
+        folder: str | os.PathLike,
+        model: nn.Module,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
     ) -> Self:
-        """Load a calibration from a folder or the Hub. It is refused on any other weights."""
+        """Load a calibration from a folder or the Hub. It is refused on any other weights.
+
+        `revision` and `token` are the Hub's, as in transformers.
+        """
         frame = cls(model, tokenizer)
-        frame._estimates, frame._fingerprint = load_estimates(folder)
+        saved = load_estimates(folder, revision=revision, token=token)
+        frame._estimates, frame._fingerprint = saved
         same = frame._fingerprint == frame._subject.fingerprint()
         if not same or set(frame._sites) != set(frame._estimates):
             raise ValueError(
@@ -180,22 +183,24 @@ class LexFrame(Lens):
         order: int | None = 1,
         *,
         hold: bool = True,
-        **options: Any,
+        ridge: float = RIDGE,
+        iterations: int = ITERATIONS,
     ) -> AbstractContextManager[None]:
         """A context in which the model's state moves by each token's basis times its amount.
 
         The move is made at `position` and, with `hold`, at every later token, so it lasts through
-        `generate`. Lenses go on reading the unsteered model. `options` are those of `basis`.
+        `generate`. Lenses go on reading the unsteered model. For the other options, see `basis`.
         """
         if not isinstance(layer, int) or not tokens:
             raise ValueError("Steering takes the number of a layer, and at least one token.")
+        options: dict[str, Any] = {"ridge": ridge, "iterations": iterations}
         moves = [
             amount * self.basis(text, layer, token, position, order, **options)
             for token, amount in tokens.items()
         ]
         laid = self._subject.tokens(text)
         start = laid.ranks[laid.at(position)]
-        return Steering(self._subject, layer, torch.stack(moves).sum(dim=0), start, hold).applied()
+        return Steering(self._subject, layer, torch.stack(moves).sum(dim=0), start, hold)
 
     def attribute(
         self, text: Text, token: str | int, position: int = -1, order: int | None = 1
@@ -219,29 +224,24 @@ class LexFrame(Lens):
         return effects
 
     def states(self, text: Text) -> dict[str, Tensor]:
-        """For each NFSM, by name, the state of each head after each token: `[B, T, H]`."""
+        """For each NFSM, the state of each head after each token: `[B, T, H]`.
+
+        The keys are such as "layer2" and "mix0@2". In extra pass 1 of graft 3, a `Loop`, the same
+        mixer has another state: "3#1:mix0@2".
+        """
         with self._subject.reading():
             trace = self._trace(text)
             return {name: trace.tokens.spread(heads) for name, heads in head_states(trace).items()}
 
     def overwrite(
-        self, name: str, position: int, states: Mapping[int, int] | Sequence[int] | Tensor
+        self, name: str, position: int, states: HeadStates
     ) -> AbstractContextManager[None]:
         """A context in which the token at `position` leaves the NFSM `name` in `states`.
 
-        `states` has one for each head, or is `{head: state}`. The model and all lenses see it.
+        `name` is a key of what the method `states` returns, and `states` has one for each head, or
+        is `{head: state}`. The model and all lenses see it.
         """
-        if name not in (mixers := machines(self._subject)):
-            raise ValueError(f"There is no NFSM {name!r}; this model has {list(mixers)}.")
-        if self._subject.windowed and name.startswith("layer"):
-            raise ValueError(f"{name} starts afresh in every window, so it has no state to set.")
-        if position < 0:
-            raise ValueError("An overwrite's position counts from the start of the text.")
-        if not isinstance(states, Mapping):
-            if len(states) != len(mixers[name].sizes):
-                raise ValueError(f"{name} has {len(mixers[name].sizes)} heads, not {len(states)}.")
-            states = dict(enumerate(map(int, states)))
-        return overwritten(mixers[name], position, states)
+        return Overwrite(self._subject, self._sites, name, position, states)
 
     def page(
         self,
@@ -293,6 +293,12 @@ class LexFrame(Lens):
         if order is not None and not self._estimates:
             raise ValueError("This frame has no calibration; make one with LexFrame.fit.")
         return order
+
+
+def _through_sites(trace: Trace, used: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+    for name, site in trace.chain.sites.items():
+        features = site.features(trace.native.inputs[name])
+        yield name, trace.pick(features, used), trace.pick(trace.outputs[name], used)
 
 
 class _Order(Lens):

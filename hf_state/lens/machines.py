@@ -1,42 +1,47 @@
-"""The states of NFSM heads: reading them, and overwriting them in the middle of a text."""
+"""The states of NFSM heads: reading them, and overwriting them in the middle of a text.
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+A machine is named as its site is: "layer2" or "mix0@2". Each extra pass of a loop has a state of
+its own, whose name has the `Run.scope` in front: "1#2:mix0@2".
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hf_state.lens.recording import mixing_modules
+from hf_state.lens.intervention import Intervention
+from hf_state.lens.recording import INSIDE_LOOPS, Tap, loop_passes, mixing_modules
 from hf_state.lens.subject import Subject
 from hf_state.lens.trace import Trace
 from hf_state.mixers.base import State
 from hf_state.mixers.history import count_tokens
 from hf_state.mixers.nfsm import NFSMMixer
 from hf_state.retrofit.backbone import with_replaced
+from hf_state.retrofit.graft import Inner, Run
 
+HeadStates = Mapping[int, int] | Sequence[int] | Tensor
 _DECISIVE = 2.0**20  # added to a logit
-
-
-def machines(subject: Subject) -> dict[str, NFSMMixer]:
-    modules = mixing_modules(subject).items()
-    return {name: module for name, module in modules if isinstance(module, NFSMMixer)}
+_SCOPE = ContextVar("SCOPE", default="")  # of the pass that is running, which no mixer is told
 
 
 def head_states(trace: Trace) -> dict[str, Tensor]:
     """The state after each real token, `[N, H]`, for each NFSM and each pass through it."""
-    mixers, recording, states = machines(trace.subject), trace.recording, {}
-    for name, first_pass in trace.native.inputs.items():
-        if (base := name.rpartition(":")[2]) not in mixers:
-            continue
+    recording, states = trace.recording, {}
+    for name, mixer in _machines(trace.subject, list(trace.native.inputs)).items():
+        scope, site = _split(name)
         # A graft skips memory tokens, and its state outlasts the window. A layer's does neither.
-        grafted, start, rows = not base.startswith("layer"), None, []
+        grafted, start, rows = not site.startswith("layer"), None, []
         lead = recording.lead if grafted else 0
-        for window in recording.tensors.get(f"{name} input", first_pass).split(recording.batch):
+        inputs = recording.tensors.get(f"{name} input", trace.native.inputs[name])
+        for window in inputs.split(recording.batch):
             state, heads = start, []
             for token in window[:, lead:].split(1, dim=1):
-                state = mixers[base].advance(token, state)
+                with _scoped(scope):
+                    state = mixer.advance(token, state)
                 heads.append(state["heads"].argmax(-1))
                 start = state if grafted and len(heads) == recording.stride else start
             rows.append(F.pad(torch.stack(heads, dim=1), (0, 0, lead, 0)))
@@ -44,20 +49,83 @@ def head_states(trace: Trace) -> dict[str, Tensor]:
     return states
 
 
+class Overwrite(Intervention):
+    """The token at `position` sends heads of the machine `name` to `states`, from any state."""
+
+    def __init__(
+        self, subject: Subject, sites: Sequence[str], name: str, position: int, states: HeadStates
+    ) -> None:
+        if name not in (machines := _machines(subject, sites)):
+            raise ValueError(f"There is no NFSM {name!r}; this model has {list(machines)}.")
+        self._subject, self._mixer, (self._scope, site) = subject, machines[name], _split(name)
+        if subject.windowed and site.startswith("layer"):
+            raise ValueError(f"{name} starts afresh in every window, so it has no state to set.")
+        if position < 0:
+            raise ValueError("An overwrite's position counts from the start of the text.")
+        if not isinstance(states, Mapping):
+            if len(states) != len(self._mixer.sizes):
+                raise ValueError(f"{name} has {len(self._mixer.sizes)} heads, not {len(states)}.")
+            states = dict(enumerate(map(int, states)))
+        self._position, self._states = position, states
+
+    def _attach(self, undo: ExitStack) -> None:
+        mixer = self._mixer
+        if self._scope in (taken := getattr(mixer, "overwritten_scopes", ())):
+            raise ValueError("This NFSM is being overwritten already; give all its heads at once.")
+        forced = _Forced(mixer, self._position, self._states)
+        methods = {
+            name: self._in_own_pass(getattr(forced, name), getattr(mixer, name))
+            for name in ("forward", "cross", "advance")
+        }
+        undo.enter_context(_patched(mixer, **methods, overwritten_scopes=(*taken, self._scope)))
+        # Only where there are passes to tell apart: a tap keeps a long prompt from being skimmed.
+        if loop_passes(self._subject):
+            tap, grafts = Tap(INSIDE_LOOPS, _around), self._subject.inner.grafts
+            undo.enter_context(grafts.register_forward_hook(lambda _, __, given: [*given, tap]))
+
+    def _in_own_pass(self, forced: Callable[..., Any], usual: Callable[..., Any]) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (forced if _SCOPE.get() == self._scope else usual)(*args, **kwargs)
+
+        return call
+
+
+def _machines(subject: Subject, sites: Sequence[str]) -> dict[str, NFSMMixer]:
+    modules = mixing_modules(subject)
+    named = ((name, modules[_split(name)[1]]) for name in sites)
+    return {name: module for name, module in named if isinstance(module, NFSMMixer)}
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A machine's scope and site."""
+    scope, colon, site = name.rpartition(":")
+    return scope + colon, site
+
+
+def _around(index: int, hidden: Tensor, run: Run, inner: Inner) -> Tensor:
+    with _scoped(run.scope):
+        return inner(index, hidden, run)
+
+
 @contextmanager
-def overwritten(mixer: NFSMMixer, position: int, states: Mapping[int, int]) -> Iterator[None]:
-    """The token at `position` sends each head in `states` to that state, from wherever it was."""
-    forced = _Forced(mixer, position, states)
-    methods, before = ("forward", "cross", "advance"), dict(vars(mixer))
-    if "cross" in before:
-        raise ValueError("This NFSM is being overwritten already; give all its heads in one call.")
-    vars(mixer).update({name: getattr(forced, name) for name in methods})
+def _scoped(scope: str) -> Iterator[None]:
+    token = _SCOPE.set(scope)
     try:
         yield
     finally:
-        for name in methods:
-            del vars(mixer)[name]
-        vars(mixer).update({name: before[name] for name in methods if name in before})
+        _SCOPE.reset(token)
+
+
+@contextmanager
+def _patched(module: nn.Module, **attributes: Any) -> Iterator[None]:
+    before = {name: value for name, value in vars(module).items() if name in attributes}
+    vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(module)[name]
+        vars(module).update(before)
 
 
 class _Forced:
@@ -105,7 +173,9 @@ class _Forced:
 
     def cross(self, x: Tensor, prefix: Tensor, *, mask: Tensor | None = None) -> Tensor:
         counts = self._counts(x, None, mask, None)
-        return self.view.cross(self._marked(x, counts), self._marked(prefix, counts), mask=mask)
+        x, prefix = self._marked(x, counts), self._marked(prefix, counts)
+        # The view is a copy, whose own `cross` may be the overwrite of another pass.
+        return type(self.view).cross(self.view, x, prefix, mask=mask)
 
     def _counts(
         self, x: Tensor, state: State | None, mask: Tensor | None, reset: Tensor | None

@@ -1,7 +1,6 @@
 """The fixed lenses that LexFrame is compared with. Each reads every context by the same map."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from hf_state.lens.base import Lens, fitting_cells
-from hf_state.lens.regression import Affine, Ridge
+from hf_state.lens.regression import Affine
 from hf_state.lens.trace import Trace, Transport
 
 
@@ -99,17 +98,15 @@ class LinearProbe(_FittedLens):
     ) -> Self:
         """The arguments are those of `LexFrame.fit`."""
         lens = cls(model, tokenizer)
-        ridges: dict[int, Ridge] = defaultdict(Ridge)
-        batches = lens._subject.batches(texts, batch_size, max_length)
-        for tokens in tqdm(batches, cls.name, unit=" batches", delay=2, disable=None):
-            with lens._subject.reading():
-                trace = Trace(lens._subject, tokens)
-                used, folds = fitting_cells(trace)
-                final = trace.norm(trace.pick(trace.states[-1], used))
-                for depth, states in enumerate(trace.states[:-1]):
-                    ridges[depth].add(trace.pick(states, used), final, folds)
-        lens._maps = [ridge.solve() for ridge in ridges.values()]
+        maps, _ = lens._regress(lens._subject.batches(texts, batch_size, max_length), _to_final)
+        lens._maps = list(maps.values())
         return lens
 
     def _transport(self, trace: Trace, depth: int, chosen: Tensor) -> Transport:
         return trace.norm if depth == len(trace.steps) else self._map(depth)
+
+
+def _to_final(trace: Trace, used: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    final = trace.norm(trace.pick(trace.states[-1], used))
+    for depth, states in enumerate(trace.states[:-1]):
+        yield depth, trace.pick(states, used), final

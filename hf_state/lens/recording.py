@@ -26,6 +26,8 @@ from hf_state.retrofit.loop import LoopGraft
 from hf_state.retrofit.mix import MixGraft
 from hf_state.retrofit.windows import Windows
 
+INSIDE_LOOPS, _OUTSIDE_LOOPS = LoopGraft.level - 0.5, LoopGraft.level + 0.5  # levels of a `Tap`
+
 
 @dataclass
 class Recording:
@@ -155,10 +157,9 @@ class _Recorder:
         self.replayed: set[str] = set()
 
     def taps(self) -> list[Tap]:
-        inside_loops, outside_loops = LoopGraft.level - 0.5, LoopGraft.level + 0.5
         return [
-            Tap(inside_loops, self._in_scope),
-            Tap(outside_loops, self._leaving),
+            Tap(INSIDE_LOOPS, self._in_scope),
+            Tap(_OUTSIDE_LOOPS, self._leaving),
             Tap(torch.inf, self._entering),
         ]
 

@@ -1,8 +1,7 @@
 """Adding a vector to the real model's residual stream, however its input is cut or cached."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from hf_state.lens.intervention import Intervention
 from hf_state.lens.recording import Tap
 from hf_state.lens.subject import READING, Subject
 from hf_state.mixers.history import count_tokens
 from hf_state.retrofit.graft import Inner, Run
 
 
-@dataclass
-class Steering:
+@dataclass(repr=False, eq=False)
+class Steering(Intervention):
     """Adds `delta [B, D]` after `layer` layers, at each row's real token number `start [B]`.
 
     With `hold`, it is added at every later token too.
@@ -30,20 +30,16 @@ class Steering:
     hold: bool
     _ranks: Tensor = field(init=False)  # of the tokens that have yet to reach the layer
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        subject, layers = self.subject, self.subject.layers
-        with ExitStack() as hooks:
-            add = hooks.enter_context
-            if subject.grafted:
-                add(subject.inner.grafts.register_forward_hook(self._with_tap))
-            else:
-                add(subject.decoder.register_forward_pre_hook(self._count, with_kwargs=True))
-                if self.layer < len(layers):
-                    add(layers[self.layer].register_forward_pre_hook(self._enter, with_kwargs=True))
-                else:
-                    add(layers[-1].register_forward_hook(self._leave))
-            yield
+    def _attach(self, undo: ExitStack) -> None:
+        subject, layers, add = self.subject, self.subject.layers, undo.enter_context
+        if subject.grafted:
+            add(subject.inner.grafts.register_forward_hook(self._with_tap))
+            return
+        add(subject.decoder.register_forward_pre_hook(self._count, with_kwargs=True))
+        if self.layer < len(layers):
+            add(layers[self.layer].register_forward_pre_hook(self._enter, with_kwargs=True))
+        else:
+            add(layers[-1].register_forward_hook(self._leave))
 
     def _added(self, hidden: Tensor, ranks: Tensor) -> Tensor:
         """Beams and repeated samples lie side by side."""

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from hf_state.models.fingerprint import fingerprint
 from hf_state.modes import evaluating
-from hf_state.retrofit.backbone import Layout
+from hf_state.retrofit.backbone import Layout, Unsupported
 from hf_state.retrofit.latent import Latent
 from hf_state.retrofit.loop import Loop
 from hf_state.retrofit.model import RetrofitModel
@@ -84,8 +84,10 @@ class Subject:
         self.windowed: bool = self.grafted and self.inner.config.windowed
         for graft in self.inner.config.grafts if self.grafted else ():
             self._require_chain(graft)
-        with self.refusing():
+        try:
             self.layout = Layout.of(self.backbone)
+        except Unsupported as error:
+            raise self.unreadable(error.reason.replace("retrofit", "read")) from None
         self.layers = list(self.layout.layers(self.backbone))
         self.decoder: Any = self.backbone.get_submodule(self.layout.decoder_path)
 
@@ -135,17 +137,6 @@ class Subject:
 
     def unreadable(self, reason: str) -> ValueError:
         return ValueError(f"Cannot read {type(self.model).__name__}: {reason}.")
-
-    @contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Reword what the code for driving a decoder refuses."""
-        try:
-            yield
-        except ValueError as error:
-            if not str(error).startswith("Cannot retrofit"):
-                raise
-            reason = str(error).partition(": ")[2].replace("retrofit", "read")
-            raise self.unreadable(reason.rstrip(".")) from None
 
     @contextmanager
     def reading(self, grad: bool = False) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from backbones import backbone
+from backbones import backbone, grafted
 from contract import CLOSE, generate, in_pieces, mask_from, positions, tokens
 from peft import get_peft_model
 from retrofit.test_contract import build
@@ -132,6 +132,61 @@ def test_an_overwrite_crosses_windows_and_a_skimmed_prompt():
         assert_close(model(ids, logits_to_keep=1).logits[:, 0], after, **CLOSE)
         assert_close(frame.read(ids, 0, order=None)[:, -1], after, **CLOSE)
     assert (after - before).abs().max() > 1e-3
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("source", ["layer", "hidden", "embeddings"])
+def test_each_pass_of_a_loop_is_overwritten_by_its_own_name(source):
+    loop, ids = hs.Loop(layers=[0, 1], passes=3), tokens(1)
+    if source == "layer":
+        model, site = grafted(loop, family="hf_state"), "layer0"
+    else:
+        mix = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[1], source=source)
+        model, site = grafted(loop, mix), "mix1@1"
+    frame, before = LexFrame.fit(model, texts=tokens()), model(ids).logits
+    was = frame.states(ids)
+    first, second, third = was
+    assert (first, second, third) == (site, f"0#1:{site}", f"0#2:{site}")
+    wanted = {name: (heads[0, 5] + 1) % 3 for name, heads in was.items()}
+
+    with frame.overwrite(second, 5, was[second][0, 5]):
+        assert_close(model(ids).logits, before, **CLOSE)
+    with frame.overwrite(second, 5, wanted[second]):
+        now, after = frame.states(ids), model(ids).logits
+        assert torch.equal(now[first], was[first])
+        assert torch.equal(now[second][0, 5], wanted[second])
+        assert (after - before)[0, 5].abs().max() > 1e-3
+        assert_close(in_pieces(model, ids, [5, 1, 8]), after, **CLOSE)
+        with frame.overwrite(third, 5, wanted[third]):
+            now, both = frame.states(ids), model(ids).logits
+            assert all(torch.equal(now[name][0, 5], wanted[name]) for name in (second, third))
+            crossed = frame.coefficients(ids, 0, None, hidden=frame.hidden(ids, 0))
+            assert_close(crossed, both, **CLOSE)
+        with pytest.raises(ValueError, match="already"), frame.overwrite(second, 6, {0: 0}):
+            pass
+        assert torch.equal(model(ids).logits, after)
+    assert torch.equal(model(ids).logits, before)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", ["steer", "overwrite"])
+@pytest.mark.parametrize("make", [lambda: backbone("hf_state"), lambda: build("llama", "window")])
+def test_a_context_can_be_entered_again_and_continues_its_cache(make, kind):
+    model, ids = make(), tokens(1)
+    frame, before = LexFrame.fit(model, texts=tokens()), model(ids).logits
+    name, heads = frame.states(ids).popitem()
+    if kind == "steer":
+        context = frame.steer(ids, 1, {TOKEN: 2.0}, position=8, iterations=3)
+    else:
+        context = frame.overwrite(name, 8, {0: (int(heads[0, 8, 0]) + 1) % 3})
+    with context:
+        changed, cache = model(ids).logits, model(ids[:, :6]).cache
+        with pytest.raises(ValueError, match="open already"), context:
+            pass
+    assert torch.equal(model(ids).logits, before)
+    assert (changed - before).abs().max() > 1e-3
+    with context:
+        assert_close(model(ids[:, 6:], cache=cache).logits, changed[:, 6:], **CLOSE)
 
 
 def test_bad_overwrites_are_named():
