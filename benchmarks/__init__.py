@@ -1,1 +1,1 @@
-"""Speed and memory beside peers. `python -m benchmarks` prints the table in docs/speed.md."""
+"""Speed and memory beside peers. `python -m benchmarks` prints what docs/results.md sums up."""

@@ -24,7 +24,8 @@ def table_scan(tables: Tensor, start: Tensor, *, backend: str | None = None) -> 
 
     Args:
         tables: Integers `[B, T, H, K]`: at step t, head h goes from s to `tables[b, t, h, s]`.
-            `uint8` is fastest.
+            `uint8` is fastest. An entry outside `[0, K)` is a ValueError, and on a GPU that check
+            waits for the device.
         start: Integers `[B, H]`, the states before the first step.
         backend: "reference", "cpu" or "triton". By default it follows the tensors' device.
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from hf_state.automata.automaton import Automaton, Integers
 from hf_state.automata.files import check_names, listing
-from hf_state.modes import evaluating  # noqa: F401
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase

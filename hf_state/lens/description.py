@@ -90,6 +90,7 @@ def describe(model: Any, length: int = 128) -> Description:
     For each kind of state it gives the axis of recurrence, ρ, the class of update, the serial steps
     and the bytes, in the terms of Mozer et al. (arXiv 2604.17121). Our own parts are described from
     their options. The update of any other is found by changing its state and running one token.
+    That experiment assumes ρ = 1, and does not notice a stock model that repeats its own layers.
 
     Args:
         model: A decoder from transformers with its weights loaded, with or without adapters.

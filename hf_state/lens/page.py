@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hf_state.atomic import replacing_file
 from hf_state.lens.base import Lens
 from hf_state.lens.machines import head_states
 from hf_state.lens.trace import Trace
@@ -25,7 +26,9 @@ class Page:
     html: str = field(repr=False)
 
     def save(self, path: str | os.PathLike) -> None:
-        Path(path).write_text(self.html, encoding="utf-8")
+        """Write the page. A failure leaves an earlier file as it was."""
+        with replacing_file(path) as draft:
+            draft.write_text(self.html, encoding="utf-8")
 
     def _repr_html_(self) -> str:
         return (

@@ -25,7 +25,8 @@ class Attention(MixerSpec, kind="attention"):
         window: How many real tokens a token sees, itself included. None is the whole document.
         rope_theta: Base of the rotary wavelengths.
         chain: γ of chain attention (Fagnou et al., arXiv 2410.05565), `Y = (1 - γ) A (I - γA)⁻¹ V`.
-            One layer then follows any number of hops, each worth γ of the one before.
+            One layer then follows any number of hops, each worth γ of the one before. The matrix A
+            is held whole, unless there is a `window`.
     """
 
     num_heads: int = 4

@@ -13,7 +13,7 @@ from hf_state.mixers.base import MixerSpec
 
 @dataclass(frozen=True, kw_only=True)
 class AUSSM(MixerSpec, kind="aussm"):
-    """The adaptive unitary state space model (arXiv 2507.05238).
+    """The adaptive unitary state space model (Karuvally et al., arXiv 2507.05238).
 
     Its state is a complex vector per channel, which each token rotates entry by entry and adds to.
     Nothing decays, so it can count modulo any number and cannot forget.

@@ -108,6 +108,7 @@ def piecewise_on_cpu(forward: Forward) -> Forward:
     """Run a mixer's `forward` in pieces, so that its time stays linear in the length.
 
     Larger intermediate tensors leave a CPU's caches, and are paged in afresh for each operation.
+    A hook on one of the mixer's parts fires for each piece.
     """
 
     @wraps(forward)

@@ -125,7 +125,7 @@ def test_the_command_names_mistakes_and_keeps_an_existing_page(saved, capsys):
     saved[2].save_pretrained("classifier")
     mistakes = {
         "pass --overwrite": [saved[0], "--text", "Cup", "--html", "taken.html"],
-        "text is empty": [saved[0], "--text", "", "--html", "page.html"],
+        "--text needs a value": [saved[0], "--text", "", "--html", "page.html"],
         "no order -1": [saved[0], "--text", "Cup", "--html", "page.html", "--orders", "[-1]"],
         "holds no LexFrame": [saved[0], "--text", "Cup", "--html", "page.html", "--frame", "."],
         "holds a classifier": ["classifier", "--text", "Cup", "--html", "page.html"],
