@@ -59,31 +59,36 @@ def questions(tmp_path, *args, **options):
 
 
 def test_a_file_as_windows_saves_it(tmp_path):
+    first, second = "Zoë went to the yard.", "Bo took the cup."
     text = (
-        "1 A went.\r\n2 Where is A? \tx\t1\r\n\r\n3 B went. \r\n4 Where is B?\ty\r\n1 Who?\tz\t\r\n"
+        "1 Zoe\u0308 went to\xa0the yard.\r\n2 Where is Zoë? \tyard\t1\r\n\r\n"
+        f"3 {second} \r\n4 Where is Bo?\tNA\r\n1 Who?\t007\t\r\n"
     )
     (tmp_path / "qa.txt").write_bytes(text.encode("utf-8-sig"))
     assert read_babi(tmp_path / "qa.txt") == [
-        (("A went.",), "Where is A?", "x"),
-        (("A went.", "B went."), "Where is B?", "y"),
-        ((), "Who?", "z"),
+        ((first,), "Where is Zoë?", "yard"),
+        ((first, second), "Where is Bo?", "NA"),
+        ((), "Who?", "007"),
     ]
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"1 Ann moved to the yard.\n", "no questions"),
-        (b"1 Ann moved to the yard.\nWhere is Ann?\tyard\n", "line 2"),
-        (b"1 Ann moved to the yard.\n2 Where is Ann? yard 1\n", "line 2"),
-        (b"1 Ann gave Bo the cup.\n2 Where is Ann?\tyard\n", "no statement of bAbI's task 1 or 2"),
-        ("1 Ann".encode("utf-16"), "not UTF-8"),
+        (b"", "The file is empty"),
+        (b"1 Ann moved to the yard.\n", "The file holds no questions"),
+        (b"1 Ann moved to the yard.\nWhere is Ann?\tyard\n", "Line 2: Expected"),
+        (b"1 Ann moved to the yard.\n2 Where is Ann? yard 1\n", "Line 2: Expected"),
+        (b"1 Ann gave Bo the cup.\n2 Where is Ann?\tyard\n", "Line 1: .* no statement of bAbI's"),
+        (b"".join(b"1 P%d went to the yard.\n" % n for n in range(99)), "Line 13: .* the limit"),
+        ("1 Ann".encode("utf-16"), "The file is not UTF-8"),
     ],
+    ids=lambda value: ascii(value[:20]),
 )
 def test_a_bad_file_is_named(tmp_path, content, message):
     (tmp_path / "qa.txt").write_bytes(content)
-    with pytest.raises(ValueError, match=message):
-        World(read_babi(tmp_path / "qa.txt"))
+    with pytest.raises(ValueError, match=f"qa.txt: {message}"):
+        read_babi(tmp_path / "qa.txt")
 
 
 @pytest.mark.parametrize("things", [(), THINGS])

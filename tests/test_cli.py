@@ -92,7 +92,7 @@ def test_train_eval_and_certify_from_a_data_file(capsys):
     for text in (capsys.readouterr().out, Path("out/README.md").read_text()):
         assert "Held-out accuracy: 100.00% of 20 labels" in text
         assert "Left out: 1 row" in text
-        assert re.search(r"-> +False +False +\| +False +True", text)
+        assert re.search(r"-> +false +false +\| +false +true", text)
     assert cli.main(["eval", "out", "--task", "long.csv", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["accuracy"], report["num_labels"], report["max_length"]) == (1, 10, 490)
@@ -101,7 +101,7 @@ def test_train_eval_and_certify_from_a_data_file(capsys):
     assert cli.main(["certify", "out", "--task", "long.csv"]) == 2
     assert "is a data file" in capsys.readouterr().err
     assert cli.main(["certify", "out", "--diagram", "machine.dot"]) == 2
-    assert "True" in Path("machine.dot").read_text()
+    assert "true" in Path("machine.dot").read_text()
 
 
 def test_flags_override_a_config_file(monkeypatch):
@@ -137,6 +137,12 @@ def switch(**changes):
         ([*TRAIN, "--task", "s6"], None, "720 elements are symbols; try s6-swaps"),
         ([*TRAIN, "--task", "s9"], None, "10,000 states"),
         ([*TRAIN, "--task", "a.json"], '{"tokens": "0110", "labels": 0}', "is a single token"),
+        ([*TRAIN, "--task", "s50"], None, "10,000 states"),
+        ([*TRAIN, "--task", "z1000000"], None, "10,000 states"),
+        ([*TRAIN, "--task", "007"], None, "Unknown task '007'"),
+        ([*TRAIN, "--task", "a.json"], None, "a.json: There is no such file"),
+        ([*TRAIN, "--task", "a.json"], "", "a.json: The file is empty"),
+        ([*TRAIN, "--task", "a.json"], '{"words": "a", "labels": 0}', "no column `tokens`"),
         ([*TRAIN, "--task", "a.csv"], None, "a.csv: There is no such file"),
         ([*TRAIN, "--task", "a.json"], '{"tokens": "a b c", "labels": [0, 1]}', "a.json: Row 1"),
         ([*TRAIN, "--task", "a.csv", "--rule", "likelihood"], None, "drop --rule"),
@@ -149,7 +155,8 @@ def switch(**changes):
         ([*TRAIN, "--task", "a.json"], "{", "a.json"),
         ([*TRAIN, "--task", "a.json"], switch(start=None), "start"),
         ([*TRAIN, "--task", "a.json"], switch(start="dim"), "dim"),
-        (FROM_FILE, "", "recipe: NAME"),
+        (FROM_FILE, "", "run.yaml: The file is empty"),
+        (FROM_FILE, "task: cups", "recipe: NAME"),
         (FROM_FILE, "recipe: this:s", "recipe: NAME"),
         (FROM_FILE, "recipe: nfsm\ntask: [", "line 2"),
         (FROM_FILE, "recipe: nfsm\ntask: !!python/module:this", "line 2"),

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hf_state.automata import diagram, files
+from hf_state.reading import composed, listing, located
 
 if TYPE_CHECKING:
     import graphviz
@@ -39,7 +40,8 @@ class Automaton:
 
     def __post_init__(self) -> None:
         for kind in ("symbol", "state", "label"):
-            names = tuple(getattr(self, f"{kind}s"))
+            given = getattr(self, f"{kind}s")
+            names = tuple(composed(name) if isinstance(name, str) else name for name in given)
             files.check_names(kind, names)
             object.__setattr__(self, f"{kind}s", names)
         count = len(self.states)
@@ -58,10 +60,8 @@ class Automaton:
     @classmethod
     def read(cls, path: str | PathLike[str]) -> Self:
         """Read AT&T text if the name ends in `.att`, and JSON otherwise."""
-        try:
+        with located(path):
             return cls.from_dict(files.read(Path(path)))
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Self:
@@ -90,9 +90,9 @@ class Automaton:
         names = symbols.split() if isinstance(symbols, str) else symbols
         ids = {symbol: i for i, symbol in enumerate(self.symbols)}
         try:
-            row = np.array([[ids[str(name)] for name in names]], dtype=np.int64)
+            row = np.array([[ids[composed(str(name))] for name in names]], dtype=np.int64)
         except KeyError as error:
-            known = files.listing(self.symbols)
+            known = listing(self.symbols)
             raise ValueError(f"Unknown symbol {error}; the symbols are {known}.") from None
         return [self.labels[label] for label in self.outputs[self.trace(row)[0]]]
 

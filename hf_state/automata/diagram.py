@@ -58,7 +58,7 @@ def save(graph: "graphviz.Digraph", path: Path) -> None:
     if suffix in _SOURCES:
         path.write_text(graph.source, encoding="utf-8")
         return
-    edges = sum(" -> " in line for line in graph.body) - 1
+    edges = sum(line.split()[1] == "->" for line in graph.body) - 1
     if edges > MAX_RENDERED_EDGES:
         raise ValueError(
             f"{path}: The diagram has {edges:,} edges, and pictures are limited to "

@@ -7,15 +7,22 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from hf_state.reading import (
+    as_name,
+    check_bytes,
+    composed,
+    listing,
+    parse_json,
+    read_lines,
+    without_duplicates,
+)
+
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-MAX_STATES = 100_000
-MAX_SYMBOLS = 10_000
-MAX_ARCS = 2_000_000
+LIMITS = 100_000, 10_000, 2_000_000  # states, symbols, arcs
 
 _FIELDS = ("start", "transitions", "outputs", "format_version")
 _EPSILONS = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
@@ -27,23 +34,8 @@ _SINK = "sink"
 def read(path: Path) -> Any:
     """The description in a file. Only `index` checks that it describes a machine."""
     check_bytes(path, MAX_BYTES)
-    text = read_text(path)
-    return _parse_att(text) if _is_att(path) else _parse_json(text)
-
-
-def check_bytes(path: Path, limit: int) -> None:
-    if path.stat().st_size > limit:
-        raise ValueError(f"The file is larger than the limit of {limit // 2**20} MiB.")
-
-
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("The file is not UTF-8 text; save it as UTF-8.") from None
-    if not text.strip():
-        raise ValueError("The file is empty.")
-    return text
+    lines = read_lines(path)
+    return _parse_att(lines) if _is_att(path) else parse_json("".join(lines))
 
 
 def write(description: Mapping[str, Any], path: Path) -> None:
@@ -61,14 +53,15 @@ def index(description: Any) -> dict[str, Any]:
     """
     fields = _object(description, "An automaton")
     _check_fields(fields)
+    rows = _object(fields["transitions"], '"transitions"')
+    check_size("An automaton", len(rows), 1, LIMITS)
     arcs = {
-        state: _names(row, f"The transitions of state {state!r}")
-        for state, row in _object(fields["transitions"], '"transitions"').items()
+        state: _names(row, f"The transitions of state {state!r}") for state, row in rows.items()
     }
     symbols = in_natural_order(symbol for row in arcs.values() for symbol in row)
-    _check_size(len(arcs), len(symbols))
+    check_size("An automaton", len(arcs), len(symbols), LIMITS)
     place = {state: i for i, state in enumerate(arcs)}
-    start = _name(fields["start"], '"start"')
+    start = as_name(fields["start"], '"start"')
     if start not in place:
         raise ValueError(f'The start {start!r} is an unknown state; add it to "transitions".')
     for state, row in arcs.items():
@@ -111,62 +104,25 @@ def check_names(kind: str, names: Collection[str]) -> None:
             raise ValueError(f"The {kind} {name!r} is listed twice.")
 
 
-def listing(names: Collection[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(map(repr, islice(names, 8))) + ", ..." * (len(names) > 8)
-
-
-def _check_fields(fields: Mapping[str, Any]) -> None:
-    version = _name(fields.get("format_version", FORMAT_VERSION), '"format_version"')
+def check_version(kind: str, fields: Mapping[str, Any], newest: int) -> None:
+    """Refuse a description from a later release. One with no `format_version` is of the first."""
+    version = as_name(fields.get("format_version", 1), '"format_version"')
     if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
         raise ValueError(f'"format_version" must be a whole number from 1, not {version!r}.')
-    if int(version) > FORMAT_VERSION:
+    if int(version) > newest:
         raise ValueError(
-            f"Automaton format {version} is newer than this release reads ({FORMAT_VERSION}); "
+            f"{kind} format {version} is newer than this release reads ({newest}); "
             "upgrade hf_state."
         )
-    if unknown := fields.keys() - _FIELDS:
-        raise ValueError(f"Unknown field {min(unknown)!r}; the fields are {listing(_FIELDS)}.")
-    for field, meaning in (("start", "the first state"), ("transitions", "each state's arcs")):
-        if field not in fields:
-            raise ValueError(f'"{field}" is missing; add it, with {meaning}.')
 
 
-def _check_size(states: int, symbols: int) -> None:
-    for count, limit, what in (
-        (states, MAX_STATES, "states"),
-        (symbols, MAX_SYMBOLS, "symbols"),
-        (states * symbols, MAX_ARCS, "arcs"),
-    ):
+def check_size(kind: str, states: int, symbols: int, limits: tuple[int, int, int]) -> None:
+    """`limits` are the most states, symbols and arcs."""
+    counts = {"states": states, "symbols": symbols, "arcs": states * symbols}
+    for (what, count), limit in zip(counts.items(), limits, strict=True):
         if not 0 < count <= limit:
-            raise ValueError(f"The automaton has {count:,} {what}; the limit is 1 to {limit:,}.")
-
-
-def _name(value: Any, where: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    found = {list: "a list", dict: "an object", type(None): "null"}.get(type(value), type(value))
-    raise ValueError(f"{where} must be one name or number, not {found}.")
-
-
-def _object(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise ValueError(f"{where} must be an object, written {{name: value, ...}}.")
-    return _without_duplicates([(_name(key, f"{where}: a key"), v) for key, v in value.items()])
-
-
-def _names(value: Any, where: str) -> dict[str, str]:
-    return {key: _name(v, f"{where}: {key!r}") for key, v in _object(value, where).items()}
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"The key {key!r} appears twice in one object; keep one.")
-    return entries
+            found = "none" if count < 1 else "too many"
+            raise ValueError(f"{kind} may have from 1 to {limit:,} {what}; this has {found}.")
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
@@ -175,37 +131,44 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
     return sorted(set(names), key=lambda name: (digits.sub(lambda m: m[0].zfill(20), name), name))
 
 
-def _parse_json(text: str) -> Any:
-    try:
-        # Numbers are names, so they keep their spelling: 1.50 is not 1.5.
-        return json.loads(
-            text, object_pairs_hook=_without_duplicates, parse_int=str, parse_float=str
-        )
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"Bad JSON at line {error.lineno}, column {error.colno}: {error.msg}."
-        ) from None
-    except RecursionError:
-        raise ValueError("The JSON is nested too deeply; an automaton has three levels.") from None
+def _check_fields(fields: Mapping[str, Any]) -> None:
+    check_version("Automaton", fields, FORMAT_VERSION)
+    if unknown := fields.keys() - _FIELDS:
+        raise ValueError(f"Unknown field {min(unknown)!r}; the fields are {listing(_FIELDS)}.")
+    for field, meaning in (("start", "the first state"), ("transitions", "each state's arcs")):
+        if field not in fields:
+            raise ValueError(f'"{field}" is missing; add it, with {meaning}.')
+
+
+def _object(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{where} must be an object, written {{name: value, ...}}.")
+    return without_duplicates([(as_name(key, f"{where}: a key"), v) for key, v in value.items()])
+
+
+def _names(value: Any, where: str) -> dict[str, str]:
+    return {key: as_name(v, f"{where}: {key!r}") for key, v in _object(value, where).items()}
 
 
 def _is_att(path: Path) -> bool:
     return path.suffix.lower() == ".att"
 
 
-def _parse_att(text: str) -> dict[str, Any]:
+def _parse_att(lines: Iterable[str]) -> dict[str, Any]:
     arcs: dict[str, dict[str, str]] = {}
     accepting: set[str] = set()
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(lines, start=1):
         try:
-            if columns := line.split():
+            if columns := composed(line).split():
                 _add_att_line(columns, arcs, accepting)
         except ValueError as error:
             raise ValueError(f"Line {number} {error}") from None
+        if len(arcs) > LIMITS[0]:
+            break  # refused below
     symbols = {symbol for row in arcs.values() for symbol in row}
     if any(len(row) < len(symbols) for row in arcs.values()):
         arcs[_SINK] = {}
-    _check_size(len(arcs), len(symbols))
+    check_size("An automaton", len(arcs), len(symbols), LIMITS)
     return {
         "start": next(iter(arcs)),
         "transitions": {state: dict.fromkeys(symbols, _SINK) | row for state, row in arcs.items()},

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import DynamicCache
 
-_Z_95 = 1.96
+Z_95 = 1.96
 
 
 class Question(NamedTuple):
@@ -58,5 +58,5 @@ def perplexity_change(losses: Tensor, base_losses: Tensor) -> dict[str, Any]:
     return {
         "perplexity": math.exp(losses.mean()),
         "change": math.expm1(mean),
-        "interval": [math.expm1(mean + side * _Z_95 * error) for side in (-1, 1)],
+        "interval": [math.expm1(mean + side * Z_95 * error) for side in (-1, 1)],
     }

@@ -1,7 +1,8 @@
 """bAbI tasks 1 and 2 (Weston et al., arXiv 1502.05698): their files, and states that solve them."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.reading import check_bytes, composed, located, read_lines
 
+MAX_BYTES = 64 * 2**20
+# Of people, of places and of things. `World.tables` grows as the sixth power of this.
+MAX_NAMES = 12
 _LINE = re.compile(r"(?P<number>\d+) +(?P<text>[^\t]+?) *(?:\t *(?P<answer>[^\t]+?) *(?:\t.*)?)?")
 _EVENTS = {
     "move": re.compile(r"(\w+) (?:moved|went|went back|journeyed|travelled) to the (\w+)\."),
@@ -32,29 +37,40 @@ class Event(NamedTuple):
 
 def read_babi(path: str | Path) -> list[Question]:
     """A file's questions. Numbering starts again with each story; supporting facts are not read."""
-    try:
-        lines = Path(path).read_text(encoding="utf-8-sig").replace("\xa0", " ").splitlines()
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    questions: list[Question] = []
-    facts: list[str] = []
-    for number, line in enumerate(map(str.strip, lines), start=1):
-        if not line:
-            continue
-        found = _LINE.fullmatch(line)
-        if not found or ("?" in found["text"]) != bool(found["answer"]):
-            raise ValueError(
-                f"{path}, line {number}: expected a number, then a statement, or a question with a "
-                "tab and its answer."
-            )
-        facts = [] if int(found["number"]) == 1 else facts
-        if found["answer"]:
-            questions.append(Question(tuple(facts), found["text"], found["answer"]))
-        else:
-            facts.append(found["text"])
-    if not questions:
-        raise ValueError(f"{path} holds no questions.")
+    with located(path):
+        check_bytes(Path(path), MAX_BYTES)
+        if not (questions := list(_questions(read_lines(Path(path))))):
+            raise ValueError("The file holds no questions.")
     return questions
+
+
+def _questions(lines: Iterable[str]) -> Iterator[Question]:
+    facts: list[str] = []
+    seen: dict[str, set[str]] = defaultdict(set)
+    for number, line in enumerate(lines, start=1):
+        if not (line := composed(line).replace("\xa0", " ").strip()):
+            continue
+        with located(f"Line {number}"):
+            found = _LINE.fullmatch(line)
+            if not found or ("?" in found["text"]) != bool(found["answer"]):
+                raise ValueError(
+                    "Expected a number, then a statement, or a question with a tab and its answer."
+                )
+            facts = [] if int(found["number"]) == 1 else facts
+            if found["answer"]:
+                yield Question(tuple(facts), found["text"], found["answer"])
+                continue
+            facts.append(found["text"])
+            kind, person, target = _event(found["text"])
+            for group, name in (
+                ("people", person),
+                ("places" if kind == "move" else "things", target),
+            ):
+                seen[group].add(name)
+                if len(seen[group]) > MAX_NAMES:
+                    raise ValueError(
+                        f"With {name}, there are more {group} than {MAX_NAMES}, the limit."
+                    )
 
 
 def stories(questions: Iterable[Question]) -> list[list[Question]]:

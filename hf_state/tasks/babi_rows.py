@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.labels import IGNORED
 from hf_state.tasks.babi import Question, World, renamed
 from hf_state.tasks.haystack import Haystack
+from hf_state.tasks.sampling import Row
 
-Row = dict[str, Integers]
-_NO_LABEL = -100
 _DISTRACTORS = 0.5  # before each statement, the chance of one more
 
 
@@ -96,17 +96,17 @@ class TrainingRows(Prompts):
         spare = int(rng.integers(-window, 4 * window))
         length = spare + sum(len(self.tokens(f" {fact}")) for fact in facts) if spare > 0 else 0
         tokens = next(self.blocks([first], length, rng)).tolist()
-        labels, stride = [_NO_LABEL] * len(tokens), window - window // 2
+        labels, stride = [IGNORED] * len(tokens), window - window // 2
         due = len(tokens) + len(self.tokens(f" {first.text}"))
         end = due + (window - due) % stride + 1
         others = [pair for pair in world.answers(facts).items() if pair[0] != first.text]
         for text, answer in [(first.text, first.answer), *rng.permutation(others)]:
             asked, said = self.tokens(f" {text}"), self.tokens(f" {answer}")
             tokens += [*asked, *said]
-            labels += [*[_NO_LABEL] * len(asked), *said]
+            labels += [*[IGNORED] * len(asked), *said]
         # Padded out with prose, all rows of a batch end their windows together.
         tokens += self.haystack.prose(stride, rng).tolist()
-        labels += [_NO_LABEL] * stride
+        labels += [IGNORED] * stride
         return {"input_ids": np.array(tokens[:end]), "labels": np.array(labels[:end])}
 
     def _distractor(self, rng: np.random.Generator) -> list[int]:

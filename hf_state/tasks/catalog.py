@@ -33,6 +33,7 @@ FAMILIES = (
     "higher-or-lower-N",
     "randomN[-symbolsN][-labelsN][-seedN]",
 )
+_AUTOMATA = (".json", ".att")
 
 
 def load_task(task: str | PathLike[str]) -> Automaton:
@@ -45,6 +46,8 @@ def load_task(task: str | PathLike[str]) -> Automaton:
         )
     if Path(task).is_file():
         return _read(Path(task))
+    if Path(task).suffix.lower() in _AUTOMATA:
+        raise ValueError(f"{task}: There is no such file.")
     if (build := _member(str(task))) is None:
         raise ValueError(
             f"Unknown task {str(task)!r}{_guess(str(task))}; choose from "
@@ -65,7 +68,7 @@ def _read(path: Path) -> Automaton:
     try:
         return Automaton.read(path)
     except ValueError as error:
-        if path.suffix.lower() in (".json", ".att"):
+        if path.suffix.lower() in _AUTOMATA:
             raise
         raise ValueError(
             f"{error} Another format needs its ending: .att, .jsonl, .csv, .tsv or .parquet."

@@ -8,6 +8,7 @@ import numpy as np
 from hf_state.automata.automaton import Automaton
 from hf_state.automata.classifier import config_fields, vocabulary_fields
 from hf_state.automata.files import check_names
+from hf_state.reading import composed
 from hf_state.tasks.sampling import Sampler
 
 if TYPE_CHECKING:
@@ -25,13 +26,14 @@ def build_tokenizer(symbols: Sequence[str]) -> "PreTrainedTokenizerFast":
 
     There is no token for an unknown symbol: encoding one is an error.
     """
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    check_names("symbol", symbols)
+    check_names("symbol", symbols := [composed(symbol) for symbol in symbols])
     vocabulary = {token: i for i, token in enumerate([*symbols, _PAD])}
     # The default, "<unk>", could be a symbol, and would then stand for every misspelt one.
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unknown symbol>"))
+    tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,

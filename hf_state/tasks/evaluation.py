@@ -7,7 +7,8 @@ from tqdm.auto import tqdm
 from transformers import DynamicCache
 
 from hf_state.automata.automaton import Automaton, Integers
-from hf_state.automata.classifier import evaluating, label_ids, token_ids
+from hf_state.automata.classifier import label_ids, token_ids
+from hf_state.modes import evaluating
 from hf_state.tasks.sampling import Sampler
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.labels import IGNORED
 from hf_state.tasks.probes import Probe
 
 Supervision = Literal["labels", "answer", "steps"]
-UNLABELLED = -100
-# No symbol has a space, but any other text may be one. These are checked against them.
+# A user's symbol could be spelt like one of these, so `words` checks.
 ASK, START, END, PAUSE = "<answer>", "<think>", "</think>", "<pause>"
 
 
@@ -43,7 +43,7 @@ class Lessons:
         """Token ids `[count, length]` of symbols, and of their labels."""
         symbols, labels = self.probe.sample(random, count, length)
         tokens = self.ids[len(self.probe.symbols) + labels.clip(0)]
-        return self.ids[symbols], np.where(labels < 0, UNLABELLED, tokens)
+        return self.ids[symbols], np.where(labels < 0, IGNORED, tokens)
 
     def rows(
         self, random: np.random.Generator, count: int, shortest: int, longest: int
@@ -55,7 +55,7 @@ class Lessons:
             if self.supervision == "labels":
                 # A causal LM's labels lie one place after the outputs that they are for.
                 symbols = np.pad(symbols, [(0, 0), (0, 1)], constant_values=ask)
-                labels = np.pad(labels, [(0, 0), (1, 0)], constant_values=UNLABELLED)
+                labels = np.pad(labels, [(0, 0), (1, 0)], constant_values=IGNORED)
                 rows += [
                     {"input_ids": s, "labels": t} for s, t in zip(symbols, labels, strict=True)
                 ]
@@ -63,5 +63,5 @@ class Lessons:
             for prompt, (*steps, answer) in zip(symbols.tolist(), labels.tolist(), strict=True):
                 rows.append({"prompt": [*prompt, ask], "completion": [answer]})
                 if self.supervision == "steps":
-                    rows[-1]["steps"] = [[step] for step in steps if step != UNLABELLED]
+                    rows[-1]["steps"] = [[step] for step in steps if step != IGNORED]
         return rows

@@ -5,23 +5,17 @@ from typing import TypeVar
 
 import numpy as np
 
+from hf_state.automata import files
 from hf_state.automata.automaton import Automaton
-from hf_state.automata.files import in_natural_order
 
-MAX_STATES, MAX_SYMBOLS, MAX_ARCS = 10_000, 512, 200_000
+LIMITS = 10_000, 512, 200_000  # states, symbols, arcs
 _MODULUS = 5
 
 State = TypeVar("State", bound=Hashable)
 
 
 def check_size(states: int, symbols: int) -> None:
-    for count, limit, what in (
-        (states, MAX_STATES, "states"),
-        (symbols, MAX_SYMBOLS, "symbols"),
-        (states * symbols, MAX_ARCS, "arcs"),
-    ):
-        if not 0 < count <= limit:
-            raise ValueError(f"A named task has from 1 to {limit:,} {what}.")
+    files.check_size("A named task", states, symbols, LIMITS)
 
 
 def explore(
@@ -42,7 +36,7 @@ def explore(
     return Automaton.from_dict(
         {
             "start": names[start],
-            "transitions": {name: arcs[name] for name in in_natural_order(arcs)},
+            "transitions": {name: arcs[name] for name in files.in_natural_order(arcs)},
             "outputs": {name: label(state) for state, name in names.items()},
         }
     )

@@ -6,6 +6,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hf_state.tasks.answering import Z_95
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
@@ -111,9 +113,8 @@ def _frame(x: str, y: str) -> tuple["Figure", "Axes"]:
     return figure, axes
 
 
-def _wilson(right: int, asked: int, z: float = 1.96) -> tuple[float, float]:
+def _wilson(right: int, asked: int) -> tuple[float, float]:
     """Wilson's interval, which keeps a width when every answer is right."""
-    spread = z * math.sqrt(right * (asked - right) / asked + z**2 / 4)
-    return (right + z**2 / 2 - spread) / (asked + z**2), (right + z**2 / 2 + spread) / (
-        asked + z**2
-    )
+    middle, total = right + Z_95**2 / 2, asked + Z_95**2
+    spread = Z_95 * math.sqrt(right * (asked - right) / asked + Z_95**2 / 4)
+    return (middle - spread) / total, (middle + spread) / total

@@ -3,8 +3,8 @@
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.labels import IGNORED
 
-UNLABELLED = -100
 KEYS, VALUES, FILLER = "abcd", "01234567", "stuvwxyz"
 
 
@@ -32,6 +32,6 @@ class Recall:
         ids = first(FILLER[0]) + random.integers(len(FILLER), size=(batch_size, length))
         ids[:, :count] = told * len(VALUES) + np.take_along_axis(values, told, axis=1)
         ids[:, -count:] = first(f"{KEYS[0]}?") + asked
-        labels = np.full_like(ids, UNLABELLED)
+        labels = np.full_like(ids, IGNORED)
         labels[:, -count:] = np.take_along_axis(values, asked, axis=1)
         return ids, labels

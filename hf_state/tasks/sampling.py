@@ -7,6 +7,9 @@ import numpy as np
 
 from hf_state.automata.automaton import Automaton, Integers, walk
 
+Row = dict[str, Integers]
+"""One row to train on: `input_ids`, and `labels` or `state_labels`."""
+
 
 class Sample(NamedTuple):
     """Indices `[B, T]` into a machine's symbols, and into its labels and states after each."""

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from hf_state.automata.classifier import evaluating, label_ids, token_ids
+from hf_state.automata.classifier import label_ids, token_ids
+from hf_state.labels import IGNORED
+from hf_state.modes import evaluating
 from hf_state.tasks.evaluation import TOKENS_AT_ONCE
-from hf_state.tasks.sequences import UNLABELLED, Sequences
+from hf_state.tasks.sequences import Sequences
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -44,7 +46,7 @@ def evaluate_rows(
             ).logits
             metric.add_batch(
                 predictions=labels[logits.argmax(dim=-1).cpu().numpy()],
-                references=np.where(real, data.given[places], UNLABELLED),
+                references=np.where(real, data.given[places], IGNORED),
             )
     sizes = {"max_length": longest[0], "num_sequences": len(data)}
     return sizes | {"num_labels": int((data.given >= 0).sum())} | metric.compute()

@@ -1,17 +1,23 @@
 """Stories of who has what: their grammar, and what each sentence does to the owners."""
 
+import math
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from itertools import permutations, product
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.automata.files import check_version
+from hf_state.reading import composed, listing
 
 NOBODY = 0
-_VERSION = 1
+IRRELEVANT_SHARE = 0.25  # of the sentences after the opening
+FORMAT_VERSION = 1
+# Every sentence is listed, with a table that grows as the square of the names.
+MAX_NAMES, MAX_SENTENCES = 32, 50_000
 
 
 class Sentence(NamedTuple):
@@ -78,7 +84,7 @@ class Grammar:
             words = getattr(self, name)
             if not isinstance(words, list | tuple) or not all(map(_is_text, words)):
                 raise ValueError(f"The grammar's {name} must list texts with no space at the ends.")
-            object.__setattr__(self, name, tuple(words))
+            object.__setattr__(self, name, tuple(map(composed, words)))
         if not len(self.names) == len(self.things) >= 2:
             raise ValueError(
                 "A story needs as many things as names, and at least two; there are "
@@ -86,12 +92,14 @@ class Grammar:
             )
         if not self.swaps:
             raise ValueError("The grammar needs at least one wording in swaps.")
-        _check_slots(self.fact, {"a", "thing"})
-        _check_slots(self.question, {"a"})
+        for name, slots in ("fact", {"a", "thing"}), ("question", {"a"}):
+            _check_slots(getattr(self, name), slots)
+            object.__setattr__(self, name, composed(getattr(self, name)))
         for wording in (*self.swaps, *self.held_out):
             _check_slots(wording, {"a", "b"})
         for wording in self.irrelevant:
             _check_slots(wording, set(), optional=("a", "b", "thing"))
+        self._check_size()
         texts = [s.text for wording in (*self.wordings, *self.held_out) for s in self.say(wording)]
         for words in (self.names, self.things, texts):
             if repeated := [text for text, count in Counter(words).items() if count > 1]:
@@ -125,16 +133,32 @@ class Grammar:
         return sentences
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": _VERSION, **asdict(self)}
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
-    def from_dict(cls, fields: Any) -> "Grammar":
-        if not isinstance(fields, dict) or fields.get("version") != _VERSION:
-            raise ValueError(f"This release of hf_state reads version {_VERSION} of a grammar.")
-        try:
-            return cls(**{name: value for name, value in fields.items() if name != "version"})
-        except TypeError as error:
-            raise ValueError(f"The grammar has an unknown field: {error}.") from None
+    def from_dict(cls, saved: Any) -> "Grammar":
+        if not isinstance(saved, dict):
+            raise ValueError("A grammar must be an object, written {name: value, ...}.")
+        check_version("Grammar", saved, FORMAT_VERSION)
+        known = [field.name for field in fields(cls)]
+        if unknown := saved.keys() - {"format_version", *known}:
+            raise ValueError(
+                f"The grammar has the unknown field {min(unknown)!r}; it has {listing(known)}."
+            )
+        return cls(**{name: saved[name] for name in known if name in saved})
+
+    def _check_size(self) -> None:
+        size = len(self.names)
+        sentences = sum(
+            math.perm(size, len(slots - {"thing"})) * (size if "thing" in slots else 1)
+            for slots in map(_slots, (*self.wordings, *self.held_out))
+        )
+        for count, limit, what in (
+            (size, MAX_NAMES, "names"),
+            (sentences, MAX_SENTENCES, "sentences"),
+        ):
+            if count > limit:
+                raise ValueError(f"The grammar has {count:,} {what}; the limit is {limit:,}.")
 
 
 def _is_text(text: Any) -> bool:

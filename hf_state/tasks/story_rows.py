@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from hf_state.automata.automaton import Integers
+from hf_state.labels import IGNORED
+from hf_state.tasks.sampling import Row
 from hf_state.tasks.story import NOBODY
 from hf_state.tasks.storyteller import Storyteller, Tokens
 
-Row = dict[str, Integers]
-_NO_LABEL = -100
 _PROSE_SHARE = 0.3
 _LONGEST_PROSE = 12
 _SLACK = 3  # the last window of an answer row lacks fewer tokens than this
@@ -88,7 +88,7 @@ class StoryRows:
             tokens += [*asked, *answer, *stop]
             questions |= {start + n: person + n * len(owners) for n in range(len(answer))}
         ids, places = np.array(tokens[: max(questions) + 1]), list(questions)
-        answers, numbers = np.full((2, len(ids)), _NO_LABEL)
+        answers, numbers = np.full((2, len(ids)), IGNORED)
         answers[places], numbers[places] = ids[places], list(questions.values())
         return ids, answers, numbers
 

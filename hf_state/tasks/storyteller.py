@@ -8,13 +8,12 @@ import numpy as np
 
 from hf_state.automata.automaton import Integers
 from hf_state.tasks.answering import Question
-from hf_state.tasks.story import NOBODY, Grammar
+from hf_state.tasks.story import IRRELEVANT_SHARE, NOBODY, Grammar
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Tokens = tuple[int, ...]
-_IRRELEVANT_SHARE = 0.25
 
 
 class Storyteller:
@@ -74,7 +73,7 @@ class Storyteller:
         events = self.draw(rng, swaps or self.grammar.swaps, count)
         if self.grammar.irrelevant:
             others = self.draw(rng, self.grammar.irrelevant, count)
-            events = np.where(rng.random(count) < _IRRELEVANT_SHARE, others, events)
+            events = np.where(rng.random(count) < IRRELEVANT_SHARE, others, events)
         lengths = self._lengths[events]
         return events[lengths.cumsum() - lengths < length].tolist()
 

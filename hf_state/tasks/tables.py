@@ -1,128 +1,165 @@
-"""Named columns from JSON Lines, CSV or Parquet, with each cell as it was written."""
+"""Named columns from JSON Lines, CSV or Parquet, a row at a time, each cell as it was written."""
 
 import csv
-import io
-import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
-from hf_state.automata.files import check_bytes, listing, read_text
+from hf_state.reading import check_bytes, listing, located, parse_json, read_lines
 
-MAX_BYTES = 256 * 2**20
-_JSON, _CSV, _PARQUET = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet",)
-_DELIMITERS = ",;\t|"
+MAX_BYTES = 256 * 2**20  # of what has to be held at once
+_CSV, _PARQUET = (".csv", ".tsv"), (".parquet",)
+SUFFIXES = (".jsonl", ".ndjson", ".json", *_CSV, *_PARQUET)
+# The first is in no file. It wins for a single column, whose cells may then hold any of the rest.
+_DELIMITERS = "\x1f,;\t|"
 _TITLE_ROWS = 20
+_PARQUET_BATCH = 256
 
-Row = tuple[Any, ...]
+Form = tuple[str, ...]
+"""Columns that make a row usable, such as `prompt` and `completion`."""
+Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 def is_table(path: str) -> bool:
-    """Whether this names a file of rows. A `.json` may instead hold an automaton."""
+    """Whether a task is a file of rows. A `.json` may instead hold an automaton."""
     if (suffix := Path(path).suffix.lower()) != ".json" or not Path(path).is_file():
-        return suffix != ".json" and suffix in _JSON + _CSV + _PARQUET
+        return suffix != ".json" and suffix in SUFFIXES
     with Path(path).open("rb") as file:
         opening = file.read(2**16).lower()
-    return b'"tokens"' in opening and b'"transitions"' not in opening
+    return b'"transitions"' not in opening and bool(re.search(b'"tokens"|"labels"', opening))
 
 
-def read_columns(path: Path, names: Sequence[str]) -> Iterator[Row]:
-    """Each row's number, as an editor or a spreadsheet shows it, and then its cells.
+def read_table(path: Path, *forms: Form, keep_spaces: bool = False) -> Rows:
+    """Each row's number, as an editor or a spreadsheet shows it, and its cells of these forms.
 
-    A column's name may have any case. Blank rows are left out.
+    Blank rows are left out. With `keep_spaces`, spaces after a CSV file's delimiter belong to the
+    cell, unless the header has them too.
     """
     if not path.is_file():
         raise ValueError("There is no such file.")
-    check_bytes(path, MAX_BYTES)
     if path.suffix.lower() in _PARQUET and path.stat().st_size:
-        return _parquet_rows(path, names)
-    return (_csv_rows if path.suffix.lower() in _CSV else _json_rows)(read_text(path), names)
+        return _parquet_rows(path, forms)
+    if path.suffix.lower() in _CSV:
+        return _csv_rows(read_lines(path), forms, keep_spaces)
+    return _json_rows(path, forms)
 
 
-def _places(header: Iterable[str], names: Sequence[str]) -> list[int]:
+def cells_of(row: Any, forms: tuple[Form, ...]) -> dict[str, Any]:
+    """The cells of each form that a row has whole. Its keys may be in any case."""
+    if not isinstance(row, dict):
+        raise ValueError(f"It must be an object with {' or '.join(map(' and '.join, forms))}.")
+    cells = list(row.values())
+    return {name: cells[place] for name, place in _places(tuple(row), forms).items()}
+
+
+@lru_cache(maxsize=16)
+def _places(header: tuple[str, ...], forms: tuple[Form, ...]) -> dict[str, int]:
     found = [column.strip().lower() for column in header]
+    names = [name for form in forms if set(form) <= set(found) for name in form]
+    if not names:
+        missing = (" and ".join(f"`{n}`" for n in form if n not in found) for form in forms)
+        raise ValueError(
+            f"There is no column {', or '.join(missing)}, only {listing(found) or 'none'}."
+        )
     for name in names:
-        if name not in found:
-            raise ValueError(f"There is no column `{name}`, only {listing(found) or 'none'}.")
         if found.count(name) > 1:
             raise ValueError(f"Two columns are named `{name}`; keep one.")
-    return [found.index(name) for name in names]
+    return {name: found.index(name) for name in names}
 
 
-def _json_rows(text: str, names: Sequence[str]) -> Iterator[Row]:
-    # Only a line feed ends a row; `splitlines` would also cut at separators inside strings.
-    lines = [text] if re.match(r"\s*\[\s*\{", text) else text.split("\n")
-    for line_number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            parsed = json.loads(line)
-        except json.JSONDecodeError as error:
-            number = line_number + error.lineno - 1
-            raise ValueError(
-                f"Row {number}: Bad JSON at column {error.colno}: {error.msg}."
-            ) from None
-        except RecursionError:
-            raise ValueError(f"Row {line_number}: The JSON is nested too deeply.") from None
-        whole = line is text and isinstance(parsed, list)
-        for number, row in enumerate(parsed if whole else [parsed], start=line_number):
-            try:
-                if not isinstance(row, dict):
-                    raise ValueError(f"It must be an object with {' and '.join(names)}.")
-                cells = list(row.values())
-                yield number, *(cells[place] for place in _places(row, names))
-            except ValueError as error:
-                raise ValueError(f"Row {number}: {error}") from None
+def _json_rows(path: Path, forms: tuple[Form, ...]) -> Rows:
+    for number, row in _json_values(path):
+        with located(f"Row {number}"):
+            yield number, cells_of(row, forms)
 
 
-def _csv_rows(text: str, names: Sequence[str]) -> Iterator[Row]:
-    """The header decides the delimiter: it is the first row that has the names under any."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = text.split("\n", _TITLE_ROWS)[:_TITLE_ROWS]
-    headers = [
-        (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)), index, delimiter)
-        for index, line in enumerate(lines)
-        for delimiter in _DELIMITERS
-        if line.strip()
-    ] or [([], 0, ",")]
-    header, index, delimiter = max(
-        headers, key=lambda h: (len({c.strip().lower() for c in h[0]} & {*names}), -h[1], len(h[0]))
+def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
+    """One from each line, or those of a list that fills the file."""
+    lines = ((n, line) for n, line in enumerate(read_lines(path), start=1) if not line.isspace())
+    first = next(lines)
+    if re.match(r"\s*\[\s*(\{|$)", first[1]):
+        check_bytes(path, MAX_BYTES)
+        yield from enumerate(parse_json("".join(read_lines(path))), start=1)
+        return
+    for number, line in chain([first], lines):
+        with located(f"Row {number}"):
+            # Joining files leaves their byte-order marks at the starts of lines.
+            yield number, parse_json(line.lstrip("\ufeff").rstrip())
+
+
+def _csv_rows(lines: Iterator[str], forms: tuple[Form, ...], keep_spaces: bool) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
+    opening = list(islice(lines, _TITLE_ROWS))
+    index, delimiter, header = _find_header(opening, set(chain(*forms)))
+    with located(f"Row {index + 1}"):
+        places = _places(header, forms)
+    reader = csv.reader(
+        chain(opening[index + 1 :], lines),
+        delimiter=delimiter,
+        skipinitialspace=not keep_spaces or f"{delimiter} " in opening[index],
+        strict=True,
     )
-    number = index + 1
-    try:
-        places = _places(header, names)
-        body = io.StringIO("".join(text.split("\n", number)[number:]))
-        for cells in csv.reader(body, delimiter=delimiter, skipinitialspace=True):
-            number += 1
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ValueError(f"It has more cells than the header; quote any `{delimiter}`.")
-            cells += [""] * len(header)
-            if any(wanted := [cells[place].strip() for place in places]):
-                yield number, *wanted
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"Row {number}: {error}") from None
+    for number in count(index + 2):
+        try:
+            cells = next(reader, None)
+        except csv.Error:
+            raise ValueError(
+                f'Row {number}: A quote is not closed at the end of its cell; write "" for a " '
+                "inside quotes."
+            ) from None
+        if cells is None:
+            return
+        if "".join(cells[len(header) :]).strip():
+            raise ValueError(
+                f"Row {number}: It has more cells than the header; quote any {delimiter!r}."
+            )
+        cells += [""] * len(header)
+        row = {name: cells[place] for name, place in places.items()}
+        if "".join(row.values()).strip():
+            yield number, row
 
 
-def _parquet_rows(path: Path, names: Sequence[str]) -> Iterator[Row]:
+def _find_header(lines: list[str], names: set[str]) -> tuple[int, str, tuple[str, ...]]:
+    """The index of the first line with the most of these names, its delimiter and its cells."""
+
+    def merit(candidate: tuple[int, str, tuple[str, ...]]) -> tuple[int, int, int]:
+        index, _, cells = candidate
+        return len(names & {cell.strip().lower() for cell in cells}), -index, len(cells)
+
+    candidates = [
+        (index, mark, tuple(next(csv.reader([line], delimiter=mark, skipinitialspace=True))))
+        for index, line in enumerate(lines)
+        for mark in _DELIMITERS
+        if not line.isspace()
+    ]
+    return max(candidates, key=merit, default=(0, ",", ()))
+
+
+def _parquet_rows(path: Path, forms: tuple[Form, ...]) -> Rows:
     """A `ClassLabel` column that `datasets` wrote gives its names, and not their indices."""
     from datasets import Features
     from pyarrow import ArrowException, parquet
 
     try:
-        table = parquet.ParquetFile(path).read()
+        with parquet.ParquetFile(path) as file:
+            schema = file.schema_arrow
+            places = _places(tuple(schema.names), forms)
+            columns = {name: schema.names[place] for name, place in places.items()}
+            features = Features.from_arrow_schema(schema)
+            classes = {name: _classes(features[column]) for name, column in columns.items()}
+            batches = file.iter_batches(_PARQUET_BATCH, columns=list(columns.values()))
+            for number, row in enumerate(chain.from_iterable(b.to_pylist() for b in batches), 1):
+                if any(cell is not None for cell in row.values()):
+                    yield number, {n: _named(row[columns[n]], classes[n]) for n in columns}
     except (ArrowException, OSError) as error:
         raise ValueError(f"The file is not valid Parquet ({error}).") from None
-    table = table.select(_places(table.column_names, names))
-    columns = []
-    for name, feature in Features.from_arrow_schema(table.schema).items():
-        classes = dict(
-            enumerate(getattr(getattr(feature, "feature", feature), "names", None) or ())
-        )
-        columns.append([_named(cell, classes) for cell in table[name].to_pylist()])
-    for number, cells in enumerate(zip(*columns, strict=True), start=1):
-        if any(cell is not None for cell in cells):
-            yield number, *cells
+
+
+def _classes(feature: Any) -> dict[int, str]:
+    return dict(enumerate(getattr(getattr(feature, "feature", feature), "names", None) or ()))
 
 
 def _named(cell: Any, classes: dict[int, str]) -> Any:

@@ -1,14 +1,16 @@
 """Text to train a language model on, from a file or from `datasets`, and its tokens."""
 
-import glob
 import io
+import logging
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+
+from hf_state.reading import SURROGATE, as_name, composed, located, read_lines
+from hf_state.tasks.tables import SUFFIXES, Form, Rows, cells_of, read_table
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -16,16 +18,8 @@ if TYPE_CHECKING:
 END_OF_TEXT = "<|endoftext|>"
 MIN_VOCAB_SIZE = 257  # every byte, and END_OF_TEXT
 
-_TABLES: dict[str, dict[str, Any]] = {
-    ".jsonl": {"path": "json"},
-    ".json": {"path": "json"},
-    ".csv": {
-        "path": "csv",
-        "converters": dict.fromkeys(("text", "prompt", "completion"), str),
-        "na_filter": False,  # "NA" and "null" are words too
-    },
-    ".parquet": {"path": "parquet"},
-}
+_LOG = logging.getLogger(__name__)
+_TEXT, _PAIR = ("text",), ("prompt", "completion")
 _HUB_NAME = re.compile(r"(?P<path>\w[\w.-]*/\w[\w.-]*)(?::(?P<name>.+))?")
 _CHARACTERS_AT_ONCE = 100_000  # a tokenizer needs hundreds of bytes for each that it holds
 
@@ -36,42 +30,34 @@ def read_text(source: str, *, split: str, separator: str, max_characters: int) -
     A dataset is a folder or a Hub name, with its subset after a colon. It is streamed, so only
     what is used is fetched. `separator` follows each row.
     """
-    if _is_plain(source):
-        try:
-            with Path(source).open(encoding="utf-8-sig") as file:
-                text = file.read(max_characters)
-        except UnicodeDecodeError:
-            raise ValueError(f"{source} is not UTF-8 text; save it as UTF-8.") from None
-    else:
-        joined = io.StringIO()
-        for row in _rows(source, split, [("text",)]):
-            joined.write(row["text"] + separator)
-            if joined.tell() >= max_characters:
-                break
-        text = joined.getvalue()[:max_characters]
-    if not text.strip():
-        raise ValueError(f"{source} holds no text.")
-    return text
+    joined, separator = io.StringIO(), "" if _is_plain(source) else separator
+    for row in _rows(source, split, _TEXT):
+        joined.write(row["text"] + separator)
+        if joined.tell() >= max_characters:
+            break
+    return joined.getvalue()[:max_characters]
+
+
+def stream_rows(source: str, *, split: str, prompts: bool = True) -> Iterator[dict[str, str]]:
+    """Rows of `text`, or of `prompt` and `completion`, from any source that `read_text` takes.
+
+    A text file, or a very long `text`, gives several rows of whole lines. Without `prompts`,
+    only `text` is read.
+    """
+    for row in _rows(source, split, _TEXT, *[_PAIR] * prompts):
+        if "text" in row:
+            yield from ({"text": piece} for piece in _pieces(io.StringIO(row["text"])))
+        else:
+            yield row
 
 
 def read_rows(source: str, *, split: str, max_characters: int) -> list[dict[str, str]]:
-    """Rows of `text`, or of `prompt` and `completion`, from any source that `read_text` takes.
-
-    A text file, or a very long `text`, gives several rows of whole lines.
-    """
-    found: Iterable[dict[str, str]]
-    if _is_plain(source):
-        whole = read_text(source, split=split, separator="", max_characters=max_characters)
-        found = [{"text": whole}]
-    else:
-        found = _rows(source, split, [("prompt", "completion"), ("text",)])
-    rows: list[dict[str, str]] = []
-    for row in found:
-        rows += [{"text": piece} for piece in _pieces(row["text"])] if "text" in row else [row]
+    """The rows of `stream_rows` up to `max_characters`. Text is cut there, and a prompt is not."""
+    rows = []
+    for row in stream_rows(source, split=split):
+        rows.append({"text": row["text"][:max_characters]} if "text" in row else row)
         if (max_characters := max_characters - sum(map(len, row.values()))) <= 0:
             break
-    if not rows:
-        raise ValueError(f"{source} holds no text.")
     return rows
 
 
@@ -84,7 +70,7 @@ def train_tokenizer(text: str, vocab_size: int) -> "PreTrainedTokenizerBase":
         raise ValueError(f"vocab_size must be at least {MIN_VOCAB_SIZE}, not {vocab_size}.")
     bpe = ByteLevelBPETokenizer()
     bpe.train_from_iterator(
-        (row for piece in _pieces(text) for row in piece.split(END_OF_TEXT)),
+        (row for piece in _pieces(io.StringIO(text)) for row in piece.split(END_OF_TEXT)),
         vocab_size=vocab_size,
         special_tokens=[END_OF_TEXT],
         show_progress=False,
@@ -99,48 +85,94 @@ def train_tokenizer(text: str, vocab_size: int) -> "PreTrainedTokenizerBase":
 
 def encode(text: str, tokenizer: "PreTrainedTokenizerBase") -> torch.Tensor:
     """All the token ids, in one row."""
-    pieces = (tokenizer.encode(p, add_special_tokens=False, verbose=False) for p in _pieces(text))
-    return torch.cat([torch.tensor(ids, dtype=torch.long) for ids in pieces])
+    pieces = _pieces(io.StringIO(text))
+    rows = (tokenizer.encode(piece, add_special_tokens=False, verbose=False) for piece in pieces)
+    return torch.cat([torch.tensor(ids, dtype=torch.long) for ids in rows])
 
 
-def _pieces(text: str) -> Iterator[str]:
-    """Cut between lines."""
-    return map("".join, iter(partial(io.StringIO(text).readlines, _CHARACTERS_AT_ONCE), []))
+def _pieces(lines: Iterable[str]) -> Iterator[str]:
+    """Runs of whole lines."""
+    piece = io.StringIO()
+    for line in lines:
+        piece.write(line)
+        if piece.tell() > _CHARACTERS_AT_ONCE:
+            yield piece.getvalue()
+            piece = io.StringIO()
+    if piece.tell():
+        yield piece.getvalue()
 
 
 def _is_plain(source: str) -> bool:
-    return Path(source).is_file() and Path(source).suffix.lower() not in _TABLES
+    return Path(source).is_file() and Path(source).suffix.lower() not in SUFFIXES
 
 
-def _rows(source: str, split: str, forms: list[tuple[str, ...]]) -> Iterator[dict[str, str]]:
-    """Each row in the first of `forms` whose last column it fills. Blank rows are left out."""
-    from datasets import load_dataset
+def _rows(source: str, split: str, *forms: Form) -> Iterator[dict[str, str]]:
+    """One row or more, each in the last of `forms` whose last column it fills."""
+    if _is_plain(source):
+        with located(source):
+            yield from ({"text": composed(piece)} for piece in _pieces(read_lines(Path(source))))
+        return
+    empty, warned = True, False
+    for name, table in _tables(source, split, forms):
+        with located(name):
+            for number, cells in table:
+                with located(f"Row {number}"):
+                    row = {column: _text(cell, column) for column, cell in cells.items()}
+                if filled := [form for form in forms if row.get(form[-1], "").strip()]:
+                    empty = False
+                    yield {column: row[column] for column in filled[-1]}
+                elif row.get("prompt", "").strip() and not warned:
+                    warned = True
+                    _LOG.warning(
+                        "%s: Row %d has no completion; such rows are left out.", name, number
+                    )
+    if empty:
+        raise ValueError(f"{source} holds no text.")
 
+
+def _text(cell: Any, column: str) -> str:
+    if not isinstance(cell, str):
+        return "" if cell is None else as_name(cell, f"`{column}`")
+    if not cell.isascii() and (half := SURROGATE.search(cell)):
+        raise ValueError(f"`{column}` has half of a character, {half[0]!a}; remove it.")
+    return composed(str(cell))
+
+
+def _tables(source: str, split: str, forms: tuple[Form, ...]) -> Iterator[tuple[str, Rows]]:
+    """The name and the rows of a file, of each file in a folder's split, or of a dataset."""
     path = Path(source)
-    if path.is_file():
-        options = {"data_files": {split: glob.escape(source)}, **_TABLES[path.suffix.lower()]}
-    elif path.is_dir():
+    if files := [source] if path.is_file() else _split_files(source, split):
+        return ((file, read_table(Path(file), *forms, keep_spaces=True)) for file in files)
+    if path.is_dir():
         options = {"path": source}
     # A mistyped file shows by its suffix, or by a folder that exists.
     elif (named := _HUB_NAME.fullmatch(source)) and not (
-        path.suffix.lower() in (".txt", *_TABLES) or path.parent.exists()
+        path.suffix.lower() in (".txt", *SUFFIXES) or path.parent.exists()
     ):
         options = named.groupdict()
     else:
         raise FileNotFoundError(
             f"There is no file or folder {source}; a dataset on the Hub is OWNER/NAME[:SUBSET]."
         )
+    return iter([(source, _dataset_rows(options, split, forms))])
+
+
+def _split_files(folder: str, split: str) -> list[str]:
+    """Those that `datasets` would read, if all are tables. It would take NA for an empty cell."""
+    from datasets import load_dataset_builder
+
+    if not Path(folder).is_dir():
+        return []
+    with located(folder):
+        files = (load_dataset_builder(folder).config.data_files or {}).get(split, [])
+    return list(files) if all(Path(file).suffix.lower() in SUFFIXES for file in files) else []
+
+
+def _dataset_rows(options: dict[str, Any], split: str, forms: tuple[Form, ...]) -> Rows:
+    from datasets import load_dataset
+
     try:
-        for row in load_dataset(**options, split=split, streaming=True):
-            if not (present := [form for form in forms if all(name in row for name in form)]):
-                wanted = ", or ".join("`" + "` and `".join(form) + "`" for form in forms[::-1])
-                raise ValueError(f"A column must be named {wanted}; there are {', '.join(row)}.")
-            for name in (name for form in present for name in form):
-                if not isinstance(row[name], str | None):
-                    raise ValueError(f"`{name}` must hold strings, not {type(row[name]).__name__}.")
-            if filled := [form for form in present if (row[form[-1]] or "").strip()]:
-                yield {name: row[name] or "" for name in filled[0]}
-    except StopIteration:  # how `datasets` meets a file of JSON Lines that has none
-        return
-    except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot read {source}. {error}") from error
+        for number, row in enumerate(load_dataset(**options, split=split, streaming=True), 1):
+            yield number, cells_of(row, forms)
+    except OSError as error:
+        raise ValueError(f"Cannot read the dataset. {error}") from error

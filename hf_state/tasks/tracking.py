@@ -11,11 +11,11 @@ import numpy as np
 from hf_state.automata.automaton import Automaton, Integers
 from hf_state.tasks.catalog import TASKS, is_named, load_task
 from hf_state.tasks.sampling import Sampler
-from hf_state.tasks.story import Grammar
+from hf_state.tasks.story import IRRELEVANT_SHARE, Grammar
 
 Piece = tuple[Integers, Integers]
 ENGLISH = "english"
-_PEOPLE, _WORDINGS, _IRRELEVANT_SHARE = 3, 4, 0.25
+_PEOPLE, _WORDINGS = 3, 4
 
 
 class Tracking(Protocol):
@@ -90,7 +90,7 @@ class WhoHasWhat:
         people, things = (rng.sample(range(_PEOPLE), _PEOPLE) for _ in range(2))
         opening = [self._facts[_PEOPLE * a + b] for a, b in zip(people, things, strict=True)]
         events = (
-            rng.choice(self._irrelevant if rng.random() < _IRRELEVANT_SHARE else self._swaps)
+            rng.choice(self._irrelevant if rng.random() < IRRELEVANT_SHARE else self._swaps)
             for _ in repeat(None)
         )
         state = 0

@@ -6,7 +6,7 @@ import pytest
 
 from hf_state.automata import files
 from hf_state.automata.automaton import Automaton
-from hf_state.tasks import load_task
+from hf_state.tasks import build_tokenizer, load_task
 
 GOOD = {"start": "s", "transitions": {"s": {"a": "t", "b": "s"}, "t": {"a": "s", "b": "t"}}}
 ACCEPTOR = "3\t1\ta\ta\n3\t3\tb\tb\n1\t3\ta\ta\n1\n"
@@ -32,11 +32,13 @@ def read(tmp_path, name, text):
         ("m.json", '{"transitions": {}}', '"start" is missing'),
         ("m.json", '{"start": "s"}', '"transitions" is missing'),
         ("m.json", '{"start": "s", "start": "t"}', "'start' appears twice"),
+        ("m.json", changed(outputs={"\xe9": 0, "e\u0301": 1}), "'\xe9' appears twice"),
+        ("m.json", changed(outputs={"s": float("nan"), "t": 0}), "not nan"),
         ("m.json", changed(start="u"), "'u' is an unknown state"),
         ("m.json", changed(start=None), "not null"),
         ("m.json", changed(output={}), "Unknown field 'output'"),
-        ("m.json", changed(transitions={}), "0 states"),
-        ("m.json", changed(transitions={"s": {}}), "0 symbols"),
+        ("m.json", changed(transitions={}), "100,000 states; this has none"),
+        ("m.json", changed(transitions={"s": {}}), "10,000 symbols; this has none"),
         ("m.json", changed(transitions={"s": ["s"]}), "state 's' must be an object"),
         ("m.json", changed(transitions={"s": {"a": "u"}}), "unknown state 'u'"),
         ("m.json", changed(transitions={"s": {"a": ["s", "t"]}}), "not a list"),
@@ -49,7 +51,7 @@ def read(tmp_path, name, text):
         ("m.json", changed(format_version=2, novelty=1), "upgrade hf_state"),
         ("m.json", changed(format_version="one"), "whole number"),
         ("m.att", "\n\n", "empty"),
-        ("m.att", "0\n", "0 symbols"),
+        ("m.att", "0\n", "10,000 symbols; this has none"),
         ("m.att", "0 1 a a\n0 0 a a", "Line 2 gives state 0 a second arc on 'a'"),
         ("m.att", "0 1 <eps> <eps>", "Line 1 is an epsilon arc"),
         ("m.att", "0 1 a a 0.5", "weight '0.5'"),
@@ -57,8 +59,13 @@ def read(tmp_path, name, text):
         ("m.att", "0 1 a b", "output or weight 'b'"),
         ("m.att", "0\t1\ta b\ta b", "no whitespace"),
         ("m.att", changed(), "Line 1 is neither"),
-        ("m.att", "".join(f"0 0 s{i}\n" for i in range(10_001)), "limit is 1 to 10,000"),
-        ("m.att", "".join(f"{i} 0 s{i}\n" for i in range(2_000)), "limit is 1 to 2,000,000"),
+        (
+            "m.att",
+            "".join(f"0 0 s{i}\n" for i in range(10_001)),
+            "10,000 symbols; this has too many",
+        ),
+        ("m.att", "".join(f"{i} 0 s{i}\n" for i in range(2_000)), "2,000,000 arcs; this has too"),
+        ("m.att", "".join(f"{i}\n" for i in range(100_001)) + "?", "100,000 states; this has too"),
     ],
     ids=lambda value: ascii(value[:24]),
 )
@@ -69,10 +76,12 @@ def test_a_broken_file_gets_one_line_with_its_name_and_the_cause(tmp_path, name,
     assert "\n" not in str(error.value)
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_STATES"])
-def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
-    monkeypatch.setattr(files, limit, 1)
-    with pytest.raises(ValueError, match="limit"):
+@pytest.mark.parametrize(
+    ("limit", "value", "cause"), [("MAX_BYTES", 1, "larger"), ("LIMITS", (1, 9, 9), "1 states")]
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, monkeypatch, limit, value, cause):
+    monkeypatch.setattr(files, limit, value)
+    with pytest.raises(ValueError, match=cause):
         read(tmp_path, "m.json", changed())
 
 
@@ -92,6 +101,21 @@ def test_names_stay_as_they_were_typed(tmp_path):
     assert machine.run("NA null 007 7") == ["1.50", "true", "true", "1.50"]
     machine.write(tmp_path / "again.json")
     assert Automaton.read(tmp_path / "again.json") == machine
+
+
+def test_a_whole_number_may_have_a_point_unless_it_is_quoted(tmp_path):
+    machine = read(tmp_path, "m.json", changed(format_version=1.0, outputs={"s": 1.0, "t": "2.0"}))
+    assert machine.run("b a") == ["1", "2.0"]
+
+
+@pytest.mark.parametrize("saved", ["\xe9", "e\u0301"])
+@pytest.mark.parametrize("typed", ["\xe9", "e\u0301"])
+def test_an_accent_is_the_same_in_either_unicode_form(tmp_path, saved, typed):
+    from_json = read(tmp_path, "m.json", changed(start=typed, transitions={saved: {saved: typed}}))
+    from_att = read(tmp_path, "m.att", f"0 1 {saved} {typed}\n1 0 {typed}\n1")
+    assert (from_json.run(typed), from_att.run([saved, typed])) == (["\xe9"], ["1", "0"])
+    assert from_json.symbols == from_att.symbols == ("\xe9",)
+    assert build_tokenizer(["a", saved])(f"{typed} a").input_ids == [1, 0]
 
 
 def test_att_starts_at_its_first_source_and_a_missing_arc_rejects_for_good(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from datasets import Dataset
 
-from hf_state.tasks import build_dataset, load_task
+from hf_state.tasks import build_dataset, cells, load_task
 from hf_state.tasks.scoring import hold_out
 from hf_state.tasks.sequences import Sequences
 
@@ -63,8 +63,13 @@ def test_one_table_in_many_forms(tmp_path, name, content):
         ("a b c", "not ok", ("a b c", "_ _ not ok")),
         ("a b", "B I", ("a b", "B I")),
         ("[ ]", "0 1", ("[ ]", "0 1")),
-        ("a b", "[np.True_, np.False_]", ("a b", "True False")),
+        ("a b", "[np.True_, np.False_]", ("a b", "true false")),
         (json.dumps(["🙂", "a"]), 1, ("🙂 a", "_ 1")),
+        ("a b c", "1.0 TRUE 2.00E+00", ("a b c", "1 true 2")),
+        ("a b c", "[ 1.  -100.  0.5]", ("a b c", "1 _ 0.5")),
+        ("1.0 off no", "1.10 007 1e3", ("1.0 off no", "1.10 007 1e3")),
+        ([1.0, "1.0"], ["1.0", 1.0], ("1 1.0", "1.0 1")),
+        ("e\u0301 \xe9", "\xe9 e\u0301", ("\xe9 \xe9", "\xe9 \xe9")),
         ("a b c d", [None, 3, -100, -100], ("a b", "_ 3")),
     ],
 )
@@ -104,8 +109,14 @@ def test_class_labels_in_parquet_keep_their_names(tmp_path):
         ("a.csv", "tokens,labels\n['\\x'],1", "Row 2: The list .* has a bad escape"),
         ("a.csv", "tokens,labels\na,b,1", "Row 2: It has more cells"),
         ("a.csv", "tokens,labels\na b", "Row 2: `labels` is empty"),
-        ("a.csv", 'tokens,labels\n"a b,1\nc,0', "Row 2: `labels` is empty"),
-        ("a.csv", "tokens,labels\né,1".encode("cp1252"), "The file is not UTF-8"),
+        ("a.csv", 'tokens,labels\n"a b,1\nc,0', "Row 2: A quote is not closed"),
+        ("a.csv", "tokens,labels\n#NAME?,1", "Row 2: A spreadsheet left the error #NAME"),
+        ("a.csv", "tokens,labels" + "\na b c,0.0 1.0" * 9, "Row 2: It has 3 tokens but 2"),
+        ("a.jsonl", '{"tokens": "a", "labels": 1, "labels": 0}', "Row 1: The key 'labels' app"),
+        ("a.jsonl", '{"tokens": "a", "labels": 1, "Labels": 0}', "Row 1: Two columns"),
+        ("a.jsonl", '{"tokens": ' + "[" * 100_000, "Row 1: The JSON is nested too deeply"),
+        ("a.json", '[{"tokens": "a", "labels": 1},\n{]', "Bad JSON at line 2"),
+        ("a.csv", "tokens,labels\né,1".encode("cp1252"), "The file is not UTF-8 text at line 2"),
         ("a.jsonl", '{"tokens": "a", "labels": 1}\n{"tokens"', "Row 2: Bad JSON"),
         ("a.jsonl", "[1]", "Row 1: It must be an object"),
         ("a.jsonl", '{"tokens": "a"}', "Row 1: There is no column `labels`"),
@@ -118,10 +129,22 @@ def test_class_labels_in_parquet_keep_their_names(tmp_path):
             "Row 2: It has 2 tokens but 1 label;",
         ),
     ],
+    ids=lambda value: ascii(value[:40]),
 )
 def test_a_fault_names_the_file_the_row_and_the_cause(tmp_path, name, content, cause):
     with pytest.raises(ValueError, match=f"{name}: {cause}"):
         read(tmp_path, name, content)
+
+
+def test_a_number_in_json_keeps_its_spelling(tmp_path):
+    text = '{"tokens": [1.10, 1.1], "labels": [1.10, 1.0]}\n{"tokens": 1.0, "labels": 1.50}'
+    assert read(tmp_path, "a.jsonl", text) == [("1.10 1.1", "1.10 1"), ("1", "1.50")]
+
+
+def test_reading_stops_at_the_limit_of_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(cells, "MAX_TOKENS", 3)
+    with pytest.raises(ValueError, match="Row 2: There are more tokens than the limit of 3"):
+        read(tmp_path, "a.jsonl", 2 * lines({"tokens": "a b", "labels": 1}) + "not read")
 
 
 def test_a_cut_row_ends_at_a_label():

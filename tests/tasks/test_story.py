@@ -142,7 +142,10 @@ def test_a_bad_grammar_is_refused(fields, message):
 
 def test_a_saved_grammar_is_read_back_or_refused():
     assert Grammar.from_dict(GRAMMAR.to_dict()) == GRAMMAR
-    for changes, message in [({"version": 2}, "version 1"), ({"nmes": []}, "unknown field")]:
+    for changes, message in [
+        ({"format_version": 2, "new": 1}, "upgrade hf_state"),
+        ({"nmes": []}, "unknown field"),
+    ]:
         with pytest.raises(ValueError, match=message):
             Grammar.from_dict(GRAMMAR.to_dict() | changes)
 

@@ -5,7 +5,14 @@ import json
 import datasets
 import pytest
 
-from hf_state.tasks.text import END_OF_TEXT, encode, read_text, train_tokenizer
+from hf_state.tasks.text import (
+    END_OF_TEXT,
+    encode,
+    read_rows,
+    read_text,
+    stream_rows,
+    train_tokenizer,
+)
 
 ROWS = ['Zoë said:\n"one, two"', "NA", "007"]
 
@@ -21,7 +28,7 @@ def write_rows(path, rows):
 
 def test_a_text_file_as_windows_saves_it(tmp_path):
     path = tmp_path / "notes.TXT"
-    path.write_bytes("Zoë\r\n\r\nend".encode("utf-8-sig"))
+    path.write_bytes("Zoe\u0308\r\n\r\nend".encode("utf-8-sig"))
     assert read(path) == "Zoë\n\nend"
     assert read(path, max_characters=3) == "Zoë"
 
@@ -42,7 +49,7 @@ def test_a_dataset_gives_the_split_that_is_asked_for(tmp_path):
     write_rows(tmp_path / "train.jsonl", [{"text": "a"}, {"text": "b"}])
     write_rows(tmp_path / "test.jsonl", [{"text": "c"}])
     assert (read(tmp_path), read(tmp_path, "test")) == ("a|b|", "c|")
-    with pytest.raises(ValueError, match=r"Cannot read .*validation"):
+    with pytest.raises(ValueError, match="validation"):
         read(tmp_path, "validation")
 
 
@@ -59,18 +66,75 @@ def test_a_hub_dataset_is_read_no_further_than_needed(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "Zoë".encode("utf-16"), "not UTF-8"),
-        ("a.txt", b" \n", "holds no text"),
-        ("a.jsonl", b'{"body": "a"}', "named `text`; there are body"),
-        ("a.jsonl", b'{"text": [1]}', "strings, not list"),
-        ("a.jsonl", b'{"text": ', "Cannot read"),
-        ("a.parquet", b"words", "Cannot read"),
+        ("a.txt", "a\nZoë".encode("cp1252"), "The file is not UTF-8 text at line 2"),
+        ("a.txt", b" \n", "The file is empty"),
+        ("a.jsonl", b"", "The file is empty"),
+        ("a.jsonl", b'{"body": "a"}', "Row 1: There is no column `text`, only 'body'"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": [1]}', "Row 3: `text` must be text.* not a list"),
+        ("a.jsonl", b'{"text": "a", "text": "b"}', "Row 1: The key 'text' appears twice"),
+        ("a.jsonl", rb'{"text": "\ud83d"}', "Row 1: `text` has half of a character"),
+        ("a.jsonl", b'{"text": ', "Row 1: Bad JSON"),
+        ("a.csv", b"text,Text\na,b", "Row 1: Two columns"),
+        ("a.csv", b'id,text\n1,a\n2,"b\n3,c', "Row 3: A quote is not closed"),
+        ("a.csv", b"id,text\n1,a, b", "Row 2: It has more cells"),
+        ("a.parquet", b"words", "The file is not valid Parquet"),
     ],
 )
 def test_an_unusable_file_is_refused(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match=f"{name}: {message}"):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'prompt,completion,text\n007,1.10,\n,,NA\n"Zoë, hi?", no,\n'),
+        ("a.csv", "\ufeffText;PROMPT;Completion\r\n;007;1.10\r\n;;\r\nNA\r\n;Zoe\u0308, hi?; no"),
+        ("a.csv", 'My rows\nprompt, completion, text\n007, 1.10\n, , NA\n"Zoë, hi?", " no"'),
+        ("a.tsv", "prompt\tcompletion\ttext\n007\t1.10\n\t\tNA\nZoë, hi?\t no\n"),
+        (
+            "a.ndjson",
+            '\ufeff{"Prompt": "007", "completion": 1.10}\r\n\r\n\ufeff{"text": "NA"}\r\n'
+            '{"prompt": "Zoe\\u0308, hi?", "completion": " no", "text": null}',
+        ),
+    ],
+)
+def test_rows_in_many_forms(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_rows(str(tmp_path / name), split="train", max_characters=99) == [
+        {"prompt": "007", "completion": "1.10"},
+        {"text": "NA"},
+        {"prompt": "Zoë, hi?", "completion": " no"},
+    ]
+
+
+def test_a_single_column_has_no_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text('text\nOne, two; three\n"a ""b"""\n')
+    assert read(tmp_path / "a.csv") == 'One, two; three|a "b"|'
+
+
+def test_a_prompt_with_no_completion_is_left_out_aloud(tmp_path, caplog):
+    path = tmp_path / "a.csv"
+    path.write_text("prompt,completion\nb,\nc,\n")
+    with pytest.raises(ValueError, match="holds no text"):
+        read_rows(str(path), split="train", max_characters=99)
+    assert caplog.messages == [f"{path}: Row 2 has no completion; such rows are left out."]
+    path.write_text("prompt,answer\na,b\n")
+    with pytest.raises(ValueError, match="no column `text`, or `completion`, only 'prompt', 'ans"):
+        read_rows(str(path), split="train", max_characters=99)
+
+
+@pytest.mark.parametrize(("name", "line"), [("a.txt", b"a\n"), ("a.jsonl", b'{"text": "a"}\n')])
+def test_a_file_is_read_no_further_than_needed(tmp_path, name, line):
+    (tmp_path / name).write_bytes(line * 60_000 + b"\xff")
+    rows = stream_rows(str(tmp_path / name), split="train")
+    assert next(rows)["text"][0] == read(tmp_path / name, max_characters=1) == "a"
+
+
+def test_the_tables_in_a_folder_are_read_like_any_other(tmp_path):
+    (tmp_path / "train.csv").write_text("id;Text\n1;NA\n2;007\n", encoding="utf-8-sig")
+    assert read(tmp_path) == "NA|007|"
 
 
 @pytest.mark.parametrize("source", ["typo.txt", "data/typo.txt", "nowhere/typo.txt"])
