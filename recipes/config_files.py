@@ -1,11 +1,36 @@
-"""Reading a run's config: a shipped one by name, or a user's YAML file."""
+"""Reading a run's config: a shipped one by name, or a user's YAML file.
+
+YAML would take `no` for a boolean, `007` for 7 and `1e-3` for text. Here every value stays as it
+was typed, until `field_types` has seen what its field holds.
+"""
 
 from collections.abc import Collection
 from importlib import resources
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
+
+from hf_state.reading import check_bytes, located, read_lines
+
+MAX_BYTES = 2**20
+MAX_DEPTH, MAX_VALUES = 16, 10_000  # with every alias written out
+_TAGS = {
+    f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "null", "seq", "map")
+}
+
+
+class Scalar(str):
+    """A key or a value as it was typed. `place` opens a message about it."""
+
+    place: str
+    quoted: bool
+
+    def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
+        scalar = super().__new__(cls, text)
+        scalar.place, scalar.quoted = place, quoted
+        return scalar
 
 
 def shipped_configs() -> dict[str, str]:
@@ -24,16 +49,75 @@ def config_choices() -> str:
 
 def read_config(config: str, recipes: Collection[str]) -> dict[str, Any]:
     """The fields of a shipped config or a YAML file, with a `recipe` that is among these."""
-    shipped = shipped_configs()
-    if config not in shipped and not Path(config).is_file():
-        raise ValueError(f"Unknown config {config!r}; give {config_choices()}.")
-    try:
-        fields = yaml.safe_load(shipped.get(config) or Path(config).read_text(encoding="utf-8-sig"))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{config}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, UnicodeError):
-        raise ValueError(f"{config} is not UTF-8 text; save it as UTF-8.") from None
-    if not isinstance(fields, dict) or str(fields.get("recipe")) not in recipes:
-        raise ValueError(f"{config} needs a line `recipe: NAME`, with one of {', '.join(recipes)}.")
+    if (text := shipped_configs().get(config)) is None:
+        if not Path(config).is_file():
+            raise ValueError(f"Unknown config {config!r}; give {config_choices()}.")
+        with located(config):
+            check_bytes(Path(config), MAX_BYTES)
+            text = "".join(read_lines(Path(config)))
+    fields = parse_yaml(text, config)
+    recipe = fields.get("recipe") if isinstance(fields, dict) else None
+    if str(recipe) not in recipes:
+        fault = f"{config}: It names no recipe"
+        if isinstance(recipe, Scalar):
+            fault = f"{recipe.place}There is no recipe {recipe!r}"
+        raise ValueError(f"{fault}; write `recipe: NAME`, with one of {', '.join(recipes)}.")
     return fields
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """Dicts, lists and `Scalar`s. Each alias is a copy, so that a flag changes one place only."""
+    values = count(1)
+
+    def place(line: int) -> str:
+        return f"{source}, line {line + 1}: " if "\n" in text else f"{source}: "
+
+    def build(node: yaml.Node, depth: int) -> Any:
+        here = place(node.start_mark.line)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{here}It is nested deeper than the limit of {MAX_DEPTH} levels.")
+        if next(values) > MAX_VALUES:
+            raise ValueError(f"{here}There are more values than the limit of {MAX_VALUES:,}.")
+        if node.tag not in _TAGS:
+            raise ValueError(f"{here}The tag {node.tag!r} is not read; a config holds only data.")
+        if isinstance(node, yaml.ScalarNode):
+            return Scalar(node.value, here, quoted=node.style is not None)
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, depth + 1) for item in node.value]
+        return _mapping([(build(k, depth + 1), build(v, depth + 1)) for k, v in node.value], here)
+
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        if "\xa0" in text:
+            cause += "; make its no-break spaces plain ones"
+        raise ValueError(f"{place(line)}It is not valid YAML: {cause}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position)
+        raise ValueError(f"{place(line)}Remove the character {text[error.position]!a}.") from None
+    except RecursionError:
+        raise ValueError(
+            f"{source}: It is nested deeper than the limit of {MAX_DEPTH} levels."
+        ) from None
+    return None if root is None else build(root, 0)
+
+
+def _mapping(pairs: list[tuple[Any, Any]], here: str) -> dict[str, Any]:
+    """An entry of its own wins over one that `<<` merges in, and an earlier merge over a later."""
+    own: dict[str, Any] = {}
+    merged: dict[str, Any] = {}
+    for key, value in pairs:
+        if not isinstance(key, Scalar):
+            raise ValueError(f"{here}A key must be a name; quote text that has braces.")
+        if key in own:
+            raise ValueError(f"{key.place}The key {key!r} appears twice; keep one.")
+        if key != "<<":
+            own[key] = value
+            continue
+        for other in value if isinstance(value, list) else [value]:
+            if not isinstance(other, dict):
+                raise ValueError(f"{key.place}`<<` merges only fields, as in `<<: *name`.")
+            merged = other | merged
+    return merged | own

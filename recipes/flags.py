@@ -1,84 +1,178 @@
 """A typed function's arguments, from a config's fields and the flags that override them.
 
 Its positional parameters become positional arguments, its keyword-only ones become flags, and its
-docstring becomes the help.
+docstring becomes the help. A flag with dots, such as `--stages.0.steps`, sets one field within.
 """
 
+import argparse
+import copy
+import dataclasses
 import inspect
 import re
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import is_dataclass
-from typing import Any, NoReturn, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from functools import reduce
+from types import NoneType
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import docstring_parser
-import jsonargparse
-from jsonargparse import ActionYesNo
+from transformers import TrainingArguments
 
-# jsonargparse words its type errors for programmers.
-_PLAINER = {
-    r"<class '(?:\w+\.)*(\w+)'>": r"\1",
-    r"Does not validate against any of the Union subtypes.*? Errors: - ": "",
-    r"\.? - Expected a NoneType Given value type: \w+ Given value:": ". Got value:",
-    r'Parser key "(.*?)":': r"Bad value for \1:",
-    r"Expected a int": "Expected a whole number",
-}
+from hf_state.recipes.config_files import MAX_DEPTH, parse_yaml
+from hf_state.recipes.field_types import holds_text, part_type, place_of, typed
+from hf_state.training.stage import Stage
+
+Parameters = Mapping[str, inspect.Parameter]
 
 
-class _Parser(jsonargparse.ArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        message = " ".join(message.split())
-        for pattern, plain in _PLAINER.items():
-            message = re.sub(pattern, plain, message)
-        raise ValueError(f"{message.rstrip('.')}. See `{self.prog} --help`.")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def add_flag(self, flag: str, **options: Any) -> None:
+        """Flags gather in `changes`, in their order, each as its path and its text."""
+        path = flag.removeprefix("--").split(".")
+        options |= {"metavar": path[-1].upper(), "type": lambda text: (path, text)}
+        self.add_argument(flag, dest="changes", action="append", **options)
+
+    def add_switch(self, name: str, text: str) -> None:
+        for flag, value, shown in (
+            (f"--{name}", "true", text),
+            (f"--no_{name}", "false", argparse.SUPPRESS),
+        ):
+            change = {"const": ([name], value), "help": shown}
+            self.add_argument(flag, dest="changes", action="append_const", **change)
 
 
 def parse_arguments(
     functions: Sequence[Callable[..., Any]], command: str, flags: list[str], fields: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """The arguments of each function. The first one's docstring describes the command."""
-    # jsonargparse would otherwise import whatever a `class_path` field names. It finds the
-    # dataclasses in a list by the same route, so our own package stays open.
-    jsonargparse.set_parsing_settings(
-        import_path_denylist=["*"], import_path_allowlist=["hf_state"]
-    )
     signatures = [inspect.signature(function, eval_str=True).parameters for function in functions]
-    parameters = dict(ChainMap(*reversed(signatures)))
-    parser = _parser(
-        command, [function.__doc__ or "" for function in functions], parameters.values()
-    )
-    for name, value in fields.items():
-        if name not in parameters:
-            parser.error(f"The config has an unknown field {name!r}")
-        if is_dataclass(parameters[name].annotation) and not isinstance(value, dict):
-            parser.error(f"The config's {name!r} must hold fields of its own")
-    if fields:
-        parser.set_defaults(dict(parser.parse_object(fields).items()))
-    arguments = parser.instantiate(parser.parse_args(flags))
+    parameters = dict(ChainMap(*map(dict, reversed(signatures))))
+    hints = {name: _hint(parameter) for name, parameter in parameters.items()}
+    parser = _parser(command, functions, parameters, fields, flags)
+    given = vars(parser.parse_args(flags))
+    changes, values = given.pop("changes") or [], copy.deepcopy(fields) | given
+    for path, text in changes:
+        _override(values, hints, path, text)
+    _check_known(values, parameters, "The config")
+
+    arguments = {}
     for name, parameter in parameters.items():
-        if arguments[name] is None and type(None) not in get_args(parameter.annotation):
-            parser.error(f"--{name} needs a value")
+        if name in values:
+            arguments[name] = _build(
+                typed(values[name], hints[name], name), values[name], parameter
+            )
+        elif parameter.default is parameter.empty:
+            raise ValueError(f"--{name} needs a value. See `{parser.prog} --help`.")
+        else:
+            arguments[name] = parameter.default
     return [{name: arguments[name] for name in signature} for signature in signatures]
 
 
+def _hint(parameter: inspect.Parameter) -> Any:
+    """Two parameters take plain dicts for a dataclass, whose types tell `no` from false."""
+    optional = {NoneType}.intersection(get_args(parameter.annotation))
+    if parameter.name == "stages":
+        return list[Stage], *optional
+    if parameter.name == "training":
+        # `fsdp` is declared as text, and also takes true.
+        types = {field.name: field.type for field in dataclasses.fields(TrainingArguments)}
+        return types | {"fsdp": Any}, *optional
+    return parameter.annotation
+
+
+def _override(values: dict[str, Any], hints: dict[str, Any], path: list[str], text: str) -> None:
+    flag = "--" + ".".join(path)
+    if len(path) > MAX_DEPTH:
+        raise ValueError(f"{flag} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    is_yaml = text.startswith(("[", "{")) and not holds_text(reduce(part_type, path, hints))
+    within: Any = values
+    for depth, part in enumerate(path, start=1):
+        key: str | int = part
+        if isinstance(within, list):
+            if part not in map(str, range(len(within))):
+                raise ValueError(f"{flag}: {part!r} must be an index, from 0 to {len(within) - 1}.")
+            key = int(part)
+        if depth == len(path):
+            within[key] = parse_yaml(text, flag) if is_yaml else text
+            return
+        inner = within[key] if isinstance(within, list) else within.get(key)
+        within[key] = inner = inner if isinstance(inner, dict | list) else {}
+        within = inner
+
+
+def _build(value: Any, source: Any, parameter: inspect.Parameter) -> Any:
+    """The parameter's dataclass, if it has one. `source` is `value` as it was typed."""
+    kind: Any = parameter.annotation
+    if not dataclasses.is_dataclass(kind) or not isinstance(value, dict):
+        return value
+    _check_known(source, inspect.signature(kind).parameters, parameter.name)
+    try:
+        return parameter.annotation(**value)
+    except ValueError as error:
+        raise ValueError(f"{place_of(source)}{error}") from None
+
+
+def _check_known(names: Iterable[str], parameters: Parameters, owner: str) -> None:
+    for name in names:
+        if name not in parameters:
+            close = get_close_matches(name.lower(), parameters, n=1)
+            advice = f"is it {close[0]}?" if close else f"there are {', '.join(parameters)}."
+            raise ValueError(f"{place_of(name)}{owner} has an unknown field {name!r}; {advice}")
+
+
 def _parser(
-    command: str, docstrings: list[str], parameters: Iterable[inspect.Parameter]
+    command: str,
+    functions: Sequence[Callable[..., Any]],
+    parameters: Parameters,
+    fields: dict[str, Any],
+    flags: list[str],
 ) -> _Parser:
-    parsed = [docstring_parser.parse(docstring) for docstring in docstrings]
-    helps = {entry.arg_name: entry.description for part in parsed for entry in part.params}
+    summary = docstring_parser.parse(functions[0].__doc__ or "").description
     parser = _Parser(
-        prog=f"hf-state {command}", description=parsed[0].description, allow_abbrev=False
+        prog=f"hf-state {command}",
+        description=summary,
+        allow_abbrev=False,
+        conflict_handler="resolve",
     )
-    for parameter in parameters:
-        name, kind, default = parameter.name, parameter.annotation, parameter.default
-        text = helps.get(name) or ""
+    parser.set_defaults(changes=None)
+    for word in flags:
+        if (dotted := re.match(r"--(\w+)\.[^=\s]+", word)) and dotted[1] in parameters:
+            parser.add_flag(dotted[0], help=argparse.SUPPRESS)
+    helps = ChainMap(*map(_helps, functions))
+    for name, parameter in parameters.items():
+        text = helps.get(name, "")
         if parameter.kind is not parameter.KEYWORD_ONLY:
-            parser.add_argument(name, type=kind, help=text)
-        elif default is parameter.empty:
-            # Not `required`, since either the config or a flag may give it.
-            parser.add_argument(f"--{name}", type=kind, help=f"{text} Required.")
-        elif kind is bool:
-            parser.add_argument(f"--{name}", action=ActionYesNo, default=default, help=text)
-        else:
-            parser.add_argument(f"--{name}", type=kind, default=default, help=text)
+            parser.add_argument(name, help=text)
+            continue
+        default = fields.get(name, parameter.default)
+        if parameter.annotation is bool:
+            on = typed(default, bool, name) is True
+            parser.add_switch(name, text + f" It is on unless you pass --no_{name}." * on)
+            continue
+        if get_origin(parameter.annotation) is Literal:
+            text += f" One of {', '.join(map(str, get_args(parameter.annotation)))}."
+        parser.add_flag(f"--{name}", help=text + _shown(default))
+        if dataclasses.is_dataclass(parameter.annotation):
+            for field, meaning in _helps(parameter.annotation).items():
+                parser.add_flag(f"--{name}.{field}", help=meaning)
     return parser
+
+
+def _helps(documented: Any) -> dict[str, str]:
+    entries = docstring_parser.parse(documented.__doc__ or "").params
+    return {entry.arg_name: entry.description or "" for entry in entries}
+
+
+def _shown(default: Any) -> str:
+    """The end of a flag's help."""
+    if default is inspect.Parameter.empty:
+        return " Required."
+    if isinstance(default, list | tuple) and not any(isinstance(item, dict) for item in default):
+        default = f"[{','.join(map(str, default))}]"
+    return (
+        f" Default: {default}.".replace("%", "%%") if isinstance(default, str | int | float) else ""
+    )
