@@ -27,8 +27,11 @@ _KINDS = {
 # With these, transformers fetches or imports what the value names, unpickles it, or uploads.
 _REFUSED = re.compile(
     r"_?(attn|experts)_implementation\w*|quantization_config|auto_map|trust_remote_code"
-    r"|transformers_weights|deepspeed|resume_from_checkpoint|push_to_hub|(hub|trackio)_\w+"
+    r"|transformers_weights|deepspeed|resume_from_checkpoint|use_liger_kernel"
+    r"|push_to_hub|(hub|trackio)_\w+"
 )
+# transformers looks a dtype up in `torch`, where other names import submodules.
+_DTYPE = Literal["float32", "bfloat16", "float16", "float64"] | None
 
 
 def typed(value: Any, hint: Any, name: str) -> Any:
@@ -39,7 +42,7 @@ def typed(value: Any, hint: Any, name: str) -> Any:
     options = _options(hint)
     kinds = {_kind(option): option for option in options}
     if isinstance(value, dict) and kinds.keys() & {dict, Any}:
-        for key in filter(_REFUSED.fullmatch, value):
+        if key := next(filter(_REFUSED.fullmatch, value), None):
             raise ValueError(
                 f"{place_of(key)}{name}.{key} is refused: a config's fields may not load code "
                 "by name, or upload."
@@ -72,15 +75,17 @@ def typed(value: Any, hint: Any, name: str) -> Any:
 
 def part_type(hint: Any, key: str | int) -> Any:
     """The type of one entry of a dict, or of one item of a list."""
+    if key in ("dtype", "torch_dtype"):
+        return _DTYPE
     for option in _options(hint):
         if _kind(option) is list and str(key).isdigit():
             return next(iter(get_args(option)), Any)
-        if _kind(option) is dict:
-            if is_dataclass(option):
-                option = {field.name: field.type for field in fields(option)}
-            return (
-                option.get(key, Any) if isinstance(option, dict) else (Any, *get_args(option))[-1]
-            )
+        if is_dataclass(option):
+            option = {field.name: field.type for field in fields(option)}
+        if isinstance(option, dict):
+            return option.get(key, Any)
+        if get_origin(option) is dict:
+            return get_args(option)[1]
     return Any
 
 

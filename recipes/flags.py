@@ -41,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
             (f"--{name}", "true", text),
             (f"--no_{name}", "false", argparse.SUPPRESS),
         ):
-            change = {"const": ([name], value), "help": shown}
+            change: dict[str, Any] = {"const": ([name], value), "help": shown}
             self.add_argument(flag, dest="changes", action="append_const", **change)
 
 
@@ -62,9 +62,7 @@ def parse_arguments(
     arguments = {}
     for name, parameter in parameters.items():
         if name in values:
-            arguments[name] = _build(
-                typed(values[name], hints[name], name), values[name], parameter
-            )
+            arguments[name] = _argument(values[name], parameter)
         elif parameter.default is parameter.empty:
             raise ValueError(f"--{name} needs a value. See `{parser.prog} --help`.")
         else:
@@ -91,7 +89,7 @@ def _override(values: dict[str, Any], hints: dict[str, Any], path: list[str], te
     is_yaml = text.startswith(("[", "{")) and not holds_text(reduce(part_type, path, hints))
     within: Any = values
     for depth, part in enumerate(path, start=1):
-        key: str | int = part
+        key: Any = part
         if isinstance(within, list):
             if part not in map(str, range(len(within))):
                 raise ValueError(f"{flag}: {part!r} must be an index, from 0 to {len(within) - 1}.")
@@ -104,14 +102,15 @@ def _override(values: dict[str, Any], hints: dict[str, Any], path: list[str], te
         within = inner
 
 
-def _build(value: Any, source: Any, parameter: inspect.Parameter) -> Any:
-    """The parameter's dataclass, if it has one. `source` is `value` as it was typed."""
-    kind: Any = parameter.annotation
-    if not dataclasses.is_dataclass(kind) or not isinstance(value, dict):
+def _argument(source: Any, parameter: inspect.Parameter) -> Any:
+    """What was typed, as the parameter's type. A dataclass is built from its fields."""
+    value = typed(source, _hint(parameter), parameter.name)
+    if not dataclasses.is_dataclass(parameter.annotation) or not isinstance(value, dict):
         return value
-    _check_known(source, inspect.signature(kind).parameters, parameter.name)
+    build: Any = parameter.annotation
+    _check_known(source, inspect.signature(build).parameters, parameter.name)
     try:
-        return parameter.annotation(**value)
+        return build(**value)
     except ValueError as error:
         raise ValueError(f"{place_of(source)}{error}") from None
 
@@ -173,6 +172,5 @@ def _shown(default: Any) -> str:
         return " Required."
     if isinstance(default, list | tuple) and not any(isinstance(item, dict) for item in default):
         default = f"[{','.join(map(str, default))}]"
-    return (
-        f" Default: {default}.".replace("%", "%%") if isinstance(default, str | int | float) else ""
-    )
+    is_short = isinstance(default, str | int | float)
+    return f" Default: {default}.".replace("%", "%%") if is_short else ""

@@ -105,16 +105,16 @@ def test_train_eval_and_certify_from_a_data_file(capsys):
 
 
 def test_flags_override_a_config_file(monkeypatch):
-    def recipe(*, rate: float = 1.0, seed: int = 0, name: str = "", overwrite: bool = False) -> int:
-        calls.append((rate, seed, name, overwrite))
+    def recipe(*, output_dir: Path, rate: float = 1.0, seed: int = 0, overwrite: bool = False):
+        calls.append((output_dir, rate, seed, overwrite))
         return 0
 
     calls = []
     monkeypatch.setattr(nfsm, "train_nfsm", recipe)
-    text = "recipe: nfsm\r\nrate: 1e-3\r\nseed: 4\r\nname: é\r\n"
+    text = "recipe: nfsm\r\nrate: 1e-3\r\nseed: 4\r\noutput_dir: 2024\r\n"
     Path("run.yaml").write_text(text, encoding="utf-8-sig")
-    assert cli.main(["train", "run.yaml", "--seed", "5", "--overwrite"]) == 0
-    assert calls == [(0.001, 5, "é", True)]
+    assert cli.main(["train", "run.yaml", "--seed", "5e0", "--overwrite"]) == 0
+    assert calls == [(Path("2024"), 0.001, 5, True)]
 
 
 def switch(**changes):

@@ -1,15 +1,19 @@
 """State diagrams, through Graphviz."""
 
 import shutil
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hf_state.atomic import replacing_file
+
 if TYPE_CHECKING:
     import graphviz
 
 MAX_RENDERED_EDGES = 300
+_WIDTH = 80  # characters; `dot` cannot read a line of more than 16,384 bytes
 _SOURCES = (".dot", ".gv")
 _PICTURES = (".svg", ".png", ".pdf")
 
@@ -19,8 +23,10 @@ def build(description: Mapping[str, Any]) -> "graphviz.Digraph":
     import graphviz
 
     def literal(*lines: str) -> str:
+        wrap = textwrap.TextWrapper(_WIDTH, drop_whitespace=False, break_on_hyphens=False).wrap
+        wrapped = (part for line in lines for part in wrap(line))
         # Graphviz reads backslashes, character entities and <...> in a label as markup.
-        escaped = (graphviz.escape(line.replace("&", "&amp;")) for line in lines)
+        escaped = (graphviz.escape(line.replace("&", "&amp;")) for line in wrapped)
         return graphviz.nohtml(r"\n".join(escaped))
 
     graph = graphviz.Digraph(
@@ -55,13 +61,12 @@ def check_format(path: Path) -> None:
 def save(graph: "graphviz.Digraph", path: Path) -> None:
     check_format(path)
     suffix = path.suffix.lower()
-    if suffix in _SOURCES:
-        path.write_text(graph.source, encoding="utf-8")
-        return
     edges = sum(line.split()[1] == "->" for line in graph.body) - 1
-    if edges > MAX_RENDERED_EDGES:
+    if suffix in _PICTURES and edges > MAX_RENDERED_EDGES:
         raise ValueError(
             f"{path}: The diagram has {edges:,} edges, and pictures are limited to "
             f"{MAX_RENDERED_EDGES}; write .dot."
         )
-    path.write_bytes(graph.pipe(format=suffix[1:]))
+    content = graph.pipe(format=suffix[1:]) if suffix in _PICTURES else graph.source.encode()
+    with replacing_file(path) as draft:
+        draft.write_bytes(content)

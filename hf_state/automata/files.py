@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hf_state.atomic import replacing_file
+from hf_state.formats import check_version
 from hf_state.reading import (
     as_name,
     check_bytes,
@@ -26,7 +28,7 @@ LIMITS = 100_000, 10_000, 2_000_000  # states, symbols, arcs
 
 _FIELDS = ("start", "transitions", "outputs", "format_version")
 _EPSILONS = {"<eps>", "<epsilon>", "@0@", "@_EPSILON_SYMBOL_@", "ε"}
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _ZERO = re.compile(r"-?0+(\.0*)?")
 _SINK = "sink"
 
@@ -43,7 +45,8 @@ def write(description: Mapping[str, Any], path: Path) -> None:
         text = _format_att(description)
     else:
         text = json.dumps(description, indent=2, ensure_ascii=False)
-    path.write_text(text + "\n", encoding="utf-8")
+    with replacing_file(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
 
 
 def index(description: Any) -> dict[str, Any]:
@@ -94,7 +97,7 @@ def index(description: Any) -> dict[str, Any]:
 def check_names(kind: str, names: Collection[str]) -> None:
     """Refuse names of symbols, states or labels that could not be told apart or typed."""
     if not names:
-        raise ValueError(f"An automaton needs at least one {kind}.")
+        raise ValueError(f"There must be at least one {kind}.")
     for name, count in Counter(names).items():
         if not isinstance(name, str) or not name or _UNPRINTABLE.search(name):
             raise ValueError(f"The {kind} {name!r} must be printable text, and not empty.")
@@ -102,18 +105,6 @@ def check_names(kind: str, names: Collection[str]) -> None:
             raise ValueError(f"The symbol {name!r} has whitespace, which separates symbols; use _.")
         if count > 1:
             raise ValueError(f"The {kind} {name!r} is listed twice.")
-
-
-def check_version(kind: str, fields: Mapping[str, Any], newest: int) -> None:
-    """Refuse a description from a later release. One with no `format_version` is of the first."""
-    version = as_name(fields.get("format_version", 1), '"format_version"')
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", version):
-        raise ValueError(f'"format_version" must be a whole number from 1, not {version!r}.')
-    if int(version) > newest:
-        raise ValueError(
-            f"{kind} format {version} is newer than this release reads ({newest}); "
-            "upgrade hf_state."
-        )
 
 
 def check_size(kind: str, states: int, symbols: int, limits: tuple[int, int, int]) -> None:
@@ -132,7 +123,8 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 
 
 def _check_fields(fields: Mapping[str, Any]) -> None:
-    check_version("Automaton", fields, FORMAT_VERSION)
+    version = as_name(fields.get("format_version", 1), '"format_version"')
+    check_version(version, FORMAT_VERSION, "The automaton")
     if unknown := fields.keys() - _FIELDS:
         raise ValueError(f"Unknown field {min(unknown)!r}; the fields are {listing(_FIELDS)}.")
     for field, meaning in (("start", "the first state"), ("transitions", "each state's arcs")):

@@ -62,10 +62,8 @@ def _questions(lines: Iterable[str]) -> Iterator[Question]:
                 continue
             facts.append(found["text"])
             kind, person, target = _event(found["text"])
-            for group, name in (
-                ("people", person),
-                ("places" if kind == "move" else "things", target),
-            ):
+            names = {"people": person, "places" if kind == "move" else "things": target}
+            for group, name in names.items():
                 seen[group].add(name)
                 if len(seen[group]) > MAX_NAMES:
                     raise ValueError(

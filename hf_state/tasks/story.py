@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_state.automata.automaton import Integers
-from hf_state.automata.files import check_version
+from hf_state.formats import check_version
 from hf_state.reading import composed, listing
 
 NOBODY = 0
@@ -139,7 +139,7 @@ class Grammar:
     def from_dict(cls, saved: Any) -> "Grammar":
         if not isinstance(saved, dict):
             raise ValueError("A grammar must be an object, written {name: value, ...}.")
-        check_version("Grammar", saved, FORMAT_VERSION)
+        check_version(saved.get("format_version", 1), FORMAT_VERSION, "The grammar")
         known = [field.name for field in fields(cls)]
         if unknown := saved.keys() - {"format_version", *known}:
             raise ValueError(

@@ -84,6 +84,8 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
         check_bytes(path, MAX_BYTES)
         yield from enumerate(parse_json("".join(read_lines(path))), start=1)
         return
+    if first[1].strip() == "{":
+        raise ValueError(f"Row {first[0]}: Write each object on one line, or all in one list.")
     for number, line in chain([first], lines):
         with located(f"Row {number}"):
             # Joining files leaves their byte-order marks at the starts of lines.

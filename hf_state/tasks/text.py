@@ -159,10 +159,10 @@ def _tables(source: str, split: str, forms: tuple[Form, ...]) -> Iterator[tuple[
 
 def _split_files(folder: str, split: str) -> list[str]:
     """Those that `datasets` would read, if all are tables. It would take NA for an empty cell."""
-    from datasets import load_dataset_builder
-
     if not Path(folder).is_dir():
         return []
+    from datasets import load_dataset_builder
+
     with located(folder):
         files = (load_dataset_builder(folder).config.data_files or {}).get(split, [])
     return list(files) if all(Path(file).suffix.lower() in SUFFIXES for file in files) else []

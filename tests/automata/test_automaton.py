@@ -104,3 +104,13 @@ def test_names_stay_text_in_a_picture(tmp_path):
     assert {text.text for text in texts} == set(AWKWARD)
     with pytest.raises(ValueError, match="1,200 edges"):
         load_task("s5-swaps").draw(tmp_path / "large.svg")
+
+
+def test_an_edge_with_many_symbols_is_wrapped(tmp_path):
+    row = {f"symbol-{n}": "s" for n in range(2000)}
+    machine = Automaton.from_dict({"start": "s", "transitions": {"s": row}})
+    lines = machine.diagram().source.split('0 -> 0 [label="')[1].split('"')[0].split("\\n")
+    assert max(map(len, lines)) <= 80
+    assert "".join(lines).split() == list(row)
+    if shutil.which("dot"):
+        machine.draw(tmp_path / "machine.svg")

@@ -48,7 +48,7 @@ def read(tmp_path, name, text):
         ("m.json", changed(outputs={"s": "x"}), "no label for state 't'"),
         ("m.json", changed(outputs={"s": 0, "t": 0, "u": 0}), "unknown state 'u'"),
         ("m.json", changed(outputs={"s": "x\ny", "t": "\ud800"}), "printable"),
-        ("m.json", changed(format_version=2, novelty=1), "upgrade hf_state"),
+        ("m.json", changed(format_version=2, novelty=1), "Upgrade hf_state"),
         ("m.json", changed(format_version="one"), "whole number"),
         ("m.att", "\n\n", "empty"),
         ("m.att", "0\n", "10,000 symbols; this has none"),

@@ -133,6 +133,8 @@ def test_question_rows_say_who_is_asked_about(teller):
         ({"irrelevant": ["{a.__class__} sits."]}, "may have the slots"),
         ({"irrelevant": ["{b} and {a} swap."]}, "twice"),
         ({"held_out": ["{a} and {b} swap."]}, "twice"),
+        ({"names": ["Zo\xeb", "Zoe\u0308"], "things": ["a", "b"]}, "twice"),
+        ({"swaps": [f"{{a}} {n} {{b}}." for n in range(2500)]}, "the limit is 50,000"),
     ],
 )
 def test_a_bad_grammar_is_refused(fields, message):
@@ -142,8 +144,9 @@ def test_a_bad_grammar_is_refused(fields, message):
 
 def test_a_saved_grammar_is_read_back_or_refused():
     assert Grammar.from_dict(GRAMMAR.to_dict()) == GRAMMAR
+    assert Grammar.from_dict({}) == Grammar()
     for changes, message in [
-        ({"format_version": 2, "new": 1}, "upgrade hf_state"),
+        ({"format_version": 2, "new": 1}, "Upgrade hf_state"),
         ({"nmes": []}, "unknown field"),
     ]:
         with pytest.raises(ValueError, match=message):

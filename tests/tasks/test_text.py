@@ -74,6 +74,7 @@ def test_a_hub_dataset_is_read_no_further_than_needed(monkeypatch):
         ("a.jsonl", b'{"text": "a", "text": "b"}', "Row 1: The key 'text' appears twice"),
         ("a.jsonl", rb'{"text": "\ud83d"}', "Row 1: `text` has half of a character"),
         ("a.jsonl", b'{"text": ', "Row 1: Bad JSON"),
+        ("a.json", b'{\n"text": "a"\n}', "Row 1: Write each object on one line"),
         ("a.csv", b"text,Text\na,b", "Row 1: Two columns"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c', "Row 3: A quote is not closed"),
         ("a.csv", b"id,text\n1,a, b", "Row 2: It has more cells"),
