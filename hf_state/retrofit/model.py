@@ -1,5 +1,6 @@
 """The composite model: a whole causal LM under `backbone`, and what is new under `grafts`."""
 
+import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from hf_state.models.sharding import in_step
 from hf_state.retrofit.backbone import Layout, check_attention_backend, check_devices, is_sharded
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Depths, Driver, joined
-from hf_state.retrofit.graft import Grafts
+from hf_state.retrofit.graft import Gate, Grafts
 from hf_state.retrofit.loop import LoopGraft
 from hf_state.retrofit.packing import MOST_GROUPS, Unpacking, run_unpacked
 from hf_state.retrofit.saving import GraftsOnlySaving
@@ -48,6 +49,7 @@ class Decoded(NamedTuple):
 class RetrofitModel(GraftsOnlySaving):
     config: RetrofitConfig
     base_model_prefix = "trunk"
+    _adapter_checked = False
 
     def __init__(self, config: RetrofitConfig, backbone: PreTrainedModel | None = None) -> None:
         """`backbone` is a model to wrap as it is; without one, `config.text_config` is built."""
@@ -126,6 +128,7 @@ class RetrofitModel(GraftsOnlySaving):
         cache = checked_cache(cache, self.config, len(tokens))
         mask = real_tokens(attention_mask, tokens, cache.get_seq_length())
         grafts, depths = self.grafts(), chosen_depths(output_hidden_states, self.config)
+        self._check_adapter(grafts)
         driver = Driver(self.backbone, self.layout, grafts, {}, depths, self._checkpointed())
         windows = Windows.on(cache, driver, self.config.window) if self.config.windowed else None
 
@@ -254,6 +257,20 @@ class RetrofitModel(GraftsOnlySaving):
             raise ValueError(
                 "The backbone's own activation checkpointing drops its cache. Disable it, and call "
                 "`activation_checkpointing_enable` on the retrofit."
+            )
+
+    def _check_adapter(self, grafts: list[Any]) -> None:
+        """peft freezes all that its config does not name, and a new graft's gate is shut."""
+        learning = self.training and torch.is_grad_enabled()
+        if self._adapter_checked or not learning or not hasattr(self, "peft_config"):
+            return
+        self._adapter_checked = True
+        gates = (m.gate for graft in grafts for m in graft.modules() if isinstance(m, Gate))
+        if any(not gate.requires_grad and not gate.any() for gate in gates):
+            warnings.warn(
+                "This adapter freezes a graft's gate at zero, so what lies behind the gate has no "
+                "effect and cannot learn. Use `hs.lora_config`, or add modules_to_save=['grafts'].",
+                stacklevel=2,
             )
 
 

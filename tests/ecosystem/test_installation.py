@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from ecosystem.specimens import specimen
 
 import hf_state as hs
 
@@ -34,7 +35,7 @@ for path in home.glob("hf_state/**/*.py"):
     try:
         assert importlib.import_module(name).__file__ == str(path)
     except ModuleNotFoundError as error:
-        assert name.startswith("hf_state.kernels.") and error.name.split(".")[0] in ("triton", "fla")
+        assert ".kernels." in name and error.name.split(".")[0] in ("triton", "fla"), name
 for path in home.glob("hf_state/**/*.jinja"):
     jinja2.Environment().parse(path.read_text("utf-8"))
 for config in sys.argv[2:]:
@@ -44,7 +45,7 @@ for config in sys.argv[2:]:
         status = stop.code
     assert status == 0, config
 assert main(["certify", "model"]) == 0
-assert main(["lens", "model", "--text", sys.stdin.read(), "--html", "page.html"]) == 0
+assert main(["lens", "lm", "--text", "c d e", "--html", "page.html"]) == 0
 """
 
 
@@ -95,22 +96,21 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(installed, shipp
     assert found == shipped
 
 
-def test_the_commands_work_elsewhere_with_no_triton_or_fla(installed, shipped, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules['triton'] = sys.modules['fla'] = None"
-    )
-    path = os.pathsep.join(map(str, [tmp_path, installed, *site.getsitepackages()]))
+def test_the_commands_work_elsewhere_with_no_triton_or_fla(installed, shipped, tokenizer, tmp_path):
+    path = os.pathsep.join(map(str, [installed, *site.getsitepackages()]))
     # With -S no .pth file is read, so an editable install cannot supply what the wheel lacks.
     options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}}
     options["env"] |= {"PYTHONDONTWRITEBYTECODE": "1", "NUMBA_CACHE_DIR": str(tmp_path / "numba")}
-    python = "-S", "-c", "import sitecustomize, sys; exec(sys.argv.pop(1))"
+    hide = "import sys; sys.modules['triton'] = sys.modules['fla'] = None"
+    python = "-S", "-c", f"{hide}; exec(sys.argv.pop(1))"
     script = (installed / "bin/hf-state").read_text()
     run(*python, script, "train", "nfsm", "--task", "cups", "--output_dir", "model", **options)
     assert (tmp_path / "model/README.md").read_text("utf-8").startswith("---\n")
 
     configs = [path.stem for path in shipped if path.parts[1] == "configs"]
-    text = " ".join(hs.tasks.load_task("cups").symbols).encode()
-    run(*python, LOOK_UP_EVERYTHING, installed, *configs, input=text, **options)
+    specimen("nfsm").save_pretrained(tmp_path / "lm")
+    tokenizer.save_pretrained(tmp_path / "lm")
+    run(*python, LOOK_UP_EVERYTHING, installed, *configs, **options)
     assert "<html" in (tmp_path / "page.html").read_text("utf-8")
 
 

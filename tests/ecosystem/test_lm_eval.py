@@ -67,6 +67,7 @@ def test_scores_are_those_of_each_text_alone(answers, tmp_path, tokenizer, name,
         new = model.generate(encode(text), max_new_tokens=6, do_sample=False)
         reply = tokenizer.decode(new[0, len(text.split()) :], skip_special_tokens=True)
         assert written == [reply.split("g")[0]]
+    assert len({written for (written,) in got["write"]}) > 1
 
 
 @pytest.mark.parametrize(("name", "default"), [("hybrid", 2048), ("window", 32)])

@@ -47,6 +47,7 @@ def test_a_batch_padded_on_the_left_generates_as_each_text_alone(build, name):
     results = run(TEXTS, batch_size=4, return_tensors=True, **GREEDY)
     generated = [result["generated_token_ids"][-5:] for (result,) in results]
     assert generated == [continuation(model, text) for text in TEXTS]
+    assert len(set(map(tuple, generated))) > 1
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)

@@ -126,6 +126,15 @@ def test_lora_on_packed_rows_has_our_gradients_and_reloads(sft, tmp_path, name, 
     assert reloaded.item() != pytest.approx(before)
 
 
+@pytest.mark.filterwarnings("error:This adapter freezes", "ignore:This retrofit has not been saved")
+def test_a_plain_lora_that_leaves_new_grafts_shut_is_warned_of(sft):
+    stuck, learning = (hs.retrofit(backbone(), *GRAFTS["mix"]) for _ in range(2))
+    with pytest.warns(UserWarning, match=r"gate at zero.*lora_config"):
+        sft(stuck, None, LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")).train()
+    sft(learning, None, hs.lora_config(learning)).train()
+    assert learning.grafts()[0].at["0"].gate.gate.any()
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [
