@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 from backbones import backbone
@@ -41,10 +42,8 @@ def parse_only(arguments):
     def stop(*given):
         raise Parsed(parse(*given))
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cli, "parse_arguments", stop)
-        with pytest.raises(Parsed):
-            cli.main(arguments)
+    with mock.patch.object(cli, "parse_arguments", stop), pytest.raises(Parsed):
+        cli.main(arguments)
 
 
 def check_command(words, *, slow):
@@ -53,6 +52,9 @@ def check_command(words, *, slow):
             assert cli.main(arguments) == 0
         case [*_] if "hf-state" in words:  # perhaps behind a launcher
             parse_only(words[words.index("hf-state") + 1 :])
+        case ["lm_eval", *_]:
+            with mock.patch("sys.argv", words):
+                resolve_name("lm_eval._cli:HarnessCLI")().parse_args()
         case ["make", target]:
             assert f"\n{target}:" in read("Makefile")
         case ["python", "-m", module, *_]:
@@ -67,6 +69,7 @@ def check_command(words, *, slow):
 def test_a_page_runs(page, stand_ins, hub, tmp_path, monkeypatch):
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL's
     variables = {"__name__": "manual"}
     for block in blocks(page):
         if block.language == "python":
