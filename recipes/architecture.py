@@ -20,8 +20,8 @@ def build_config(fields: dict[str, Any], **from_data: Any) -> PreTrainedConfig:
         raise ValueError(f"A model's {fixed[0]} follows from the data; leave it out.")
     try:
         return CONFIG_MAPPING[kind](**options, **from_data)
-    except StrictDataclassError as error:
-        raise ValueError(str(error)) from None
+    except (AttributeError, StrictDataclassError, TypeError) as error:
+        raise ValueError(f"Bad value under `model`. {error}") from None
 
 
 def require_positive(**numbers: float) -> None:

@@ -1,8 +1,6 @@
 """`hf-state train retrofit-babi`: bAbI's questions, with the facts scattered through prose."""
 
 import copy
-import json
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,18 +11,22 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 from tqdm.auto import tqdm
-from transformers import DynamicCache, TrainingArguments, set_seed
+from transformers import DynamicCache, set_seed
 
 from hf_state.mixers.nfsm import NFSM
+from hf_state.recipes import runs
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
-from hf_state.recipes.retrofit import capped, card_metadata, load_base
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.retrofit import capped
+from hf_state.recipes.saved import load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.mix import Mix
 from hf_state.tasks.babi import Question, World, read_babi, stories
-from hf_state.tasks.babi_rows import Drawn, Prompts, Row, TrainingRows
+from hf_state.tasks.babi_rows import Drawn, Prompts, TrainingRows
+from hf_state.tasks.sampling import Row
 from hf_state.tasks.text import read_text
 from hf_state.training.aiming import aimed
+from hf_state.training.arguments import scratch_arguments
 from hf_state.training.sites import mix_sites
 from hf_state.training.stage import Stage
 from hf_state.training.staged import train
@@ -32,7 +34,6 @@ from hf_state.training.staged import train
 LENGTHS = (0, 10_000, 1_000_000)  # 0 is the story alone
 STATE_LENGTH, AIMING_ROWS, PROSE_ROWS = 512, 256, 64
 _WRITING = ("select_proj.*", "write_proj.*", "gate.*", "mixer.out_proj.*", "mixer.values")
-_MAX_CHARACTERS = 20_000_000
 
 
 def train_babi(
@@ -83,7 +84,7 @@ def train_babi(
     states, answers = stages = capped(stages, max_steps)
     check_output_dir(output_dir, overwrite)
     questions, tested = read_babi(task), read_babi(eval_task)
-    read = partial(read_text, separator="\n", max_characters=_MAX_CHARACTERS)
+    read = partial(read_text, separator="\n", max_characters=runs.MAX_CHARACTERS)
     prose, eval_prose = read(text, split="train"), read(eval_text, split="test")
     if tested == questions or eval_prose == prose:
         raise ValueError("--eval_task and --eval_text must differ from --task and --text.")
@@ -95,7 +96,7 @@ def train_babi(
     machine = NFSM(num_heads=len(sizes), num_states=sizes, conv_size=rows.longest, identity_bias=6)
     layer = backbone.config.num_hidden_layers // 2 if layer is None else layer
     graft = Mix(machine, layers=(layer,), source="embeddings", width=width)
-    model = retrofit(backbone, graft, window=window)
+    model = retrofit(backbone, graft, window=window).to(runs.best_device())
     _run(model, states, partial(rows.states, STATE_LENGTH), seed)
     if rows.world.things:
         _start_from_places(model, rows.world)
@@ -107,23 +108,21 @@ def train_babi(
     seconds = time.process_time() - start
     model.eval()
 
-    lengths = sorted({length for length in (*LENGTHS, max_length) if length <= max_length})
-    report = {
-        "version": 1,
-        "by_length": [score(model, tested, prompts, n, num_questions) for n in lengths],
-        "cpu_seconds": seconds,
-    }
     sources = {"base": base, "task": task, "eval_task": eval_task}
     sources |= {"text": text, "eval_text": eval_text}
     settings: dict[str, Any] = {name: public_name(str(path)) for name, path in sources.items()}
     settings |= {"state_steps": states.steps, "answer_steps": answers.steps, "seed": seed}
-    settings |= {"device": model.device.type, "threads": torch.get_num_threads()}
-    with saving(output_dir, overwrite) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(report | settings, indent=2) + "\n")
-        fields = {"config": model.config, "settings": settings, "things": bool(rows.world.things)}
-        write_card(folder, "babi", card_metadata(base), **fields, **report)
+    settings |= runs.hardware(model)
+    runs.save_untested(output_dir, overwrite, model, tokenizer, base, settings)
+
+    lengths = sorted({length for length in (*LENGTHS, max_length) if length <= max_length})
+    report = {
+        "by_length": [score(model, tested, prompts, n, num_questions) for n in lengths],
+        "cpu_seconds": seconds,
+    }
+    fields = {"settings": settings, "things": bool(rows.world.things), **report}
+    card: dict[str, Any] = {"card": "babi", "fields": fields, "base": base}
+    runs.save_run(output_dir, True, model, tokenizer, results=report | settings, **card)
     print(f"Trained in {seconds:,.0f} CPU seconds. Saved in {output_dir}.")
     return 0
 
@@ -180,15 +179,11 @@ def _start_from_places(model: Any, world: World) -> None:
 
 def _run(model: Any, stage: Stage, row: Callable[[np.random.Generator], Row], seed: int) -> None:
     assert stage.batch_size is not None
-    with tempfile.TemporaryDirectory() as unused:
-        args = TrainingArguments(
-            unused,
-            seed=seed,
-            warmup_steps=min(20, stage.steps // 2),
-            adam_beta1=0.8,
-            adam_beta2=0.95,
-            save_strategy="no",
-            logging_steps=max(1, stage.steps // 5),
-            dataloader_pin_memory=False,
-        )
+    with scratch_arguments(
+        seed=seed,
+        warmup_steps=min(20, stage.steps // 2),
+        adam_beta1=0.8,
+        adam_beta2=0.95,
+        logging_steps=max(1, stage.steps // 5),
+    ) as args:
         train(model, Drawn(row, stage.steps * stage.batch_size, [seed]), args, stages=[stage])

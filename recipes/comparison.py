@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ from transformers import AutoModelForTokenClassification, PreTrainedModel, set_s
 from transformers.utils import logging
 
 from hf_state.mixers.nfsm import NFSMMixer
+from hf_state.models.loading import load_model
 from hf_state.recipes import comparison_runs as runs
 from hf_state.recipes.architecture import build_config, require_positive
 from hf_state.recipes.comparison_report import Record, best_rate, write_report
 from hf_state.recipes.output import check_output_dir
+from hf_state.recipes.runs import save_run
+from hf_state.tasks.encoding import build_tokenizer
 from hf_state.tasks.tracking import ENGLISH, MachineTracking, Tracking, load_tracking
 from hf_state.training.exact import learn_machine, one_thread
 
@@ -151,8 +154,12 @@ class _Cell:
         folder = self.folder(rate, seed)
         self.root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.root, prefix=".saving-") as scratch:
-            model.save_pretrained(draft := Path(scratch, "run"))
-            record.write(draft)
+            draft, tokenizer = Path(scratch, "run"), build_tokenizer(task.symbols)
+            results = asdict(record)
+            fields = {"settings": results.pop("settings"), "results": results}
+            save_run(
+                draft, False, model, tokenizer, results=asdict(record), card="model", fields=fields
+            )
             if not folder.exists():  # as it would if another process had the same cell
                 draft.rename(folder)
         where = f" at {record.first_failing_length:,}" if record.first_failing_length else ""
@@ -266,5 +273,5 @@ def _retime(output_dir: Path, tasks: list[str], models: list[str]) -> None:
         raise ValueError(f"{output_dir} holds no runs to time; leave out --retime to train them.")
     for folder, record in finished.items():
         if record.task in tasks and record.model in models:
-            model = AutoModelForTokenClassification.from_pretrained(folder)
+            model = load_model(AutoModelForTokenClassification, folder)
             replace(record, **runs.decoding_cost(model, load_tracking(record.task))).write(folder)

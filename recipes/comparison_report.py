@@ -1,9 +1,6 @@
 """The comparison's records, and the tables and plot that are made of them."""
 
-import json
-import os
 import statistics
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -12,9 +9,12 @@ from typing import Any
 
 from huggingface_hub.dataclasses import type_validator
 
+from hf_state.atomic import replacing
+from hf_state.formats import check_version, read_json
+from hf_state.models.folders import RESULTS
+from hf_state.recipes.output import RESULTS_VERSION, write_results
 from hf_state.tasks.plot import VERDICTS, plot_failures
 
-RECORD = "results.json"
 # The paper's name for each task, and the first failing length of its best affine model.
 PUBLISHED = {
     "z16": ("Z16", 135),
@@ -60,16 +60,23 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        path = folder / RECORD
+        path = folder / RESULTS
+        foreign = ValueError(
+            f"{path} is not a run of the comparison; move {folder} away to train it again."
+        )
         try:
-            return cls(**json.loads(path.read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError, FileNotFoundError):
-            raise ValueError(
-                f"{path} is not a run of the comparison; move {folder} away to train it again."
-            ) from None
+            saved = read_json(path)
+        except (ValueError, FileNotFoundError):
+            raise foreign from None
+        check_version(saved.pop("format_version", 1), RESULTS_VERSION, path)
+        try:
+            return cls(**saved)
+        except (ValueError, TypeError):
+            raise foreign from None
 
     def write(self, folder: Path) -> None:
-        _replace(folder / RECORD, json.dumps(asdict(self), indent=2).encode() + b"\n")
+        with replacing(folder) as draft:
+            write_results(draft, asdict(self))
 
     @property
     def verdict(self) -> str:
@@ -112,11 +119,9 @@ def write_report(folder: Path, records: Sequence[Record]) -> str:
         table = _table([_row(model, runs) for model, runs in chosen.items()])
         sections.append(f"### {title}\n\nTraining length {length}.{note}\n\n{table}")
     text = "\n".join(sections)
-    _replace(folder / "comparison.md", text.encode())
-    with tempfile.TemporaryFile() as picture:
-        plot_failures(lengths, marks).savefig(picture, format="png")
-        picture.seek(0)
-        _replace(folder / "comparison.png", picture.read())
+    with replacing(folder) as draft:
+        (draft / "comparison.md").write_text(text, encoding="utf-8")
+        plot_failures(lengths, marks).savefig(draft / "comparison.png")
     return text
 
 
@@ -151,10 +156,3 @@ def _failure(run: Record) -> str:
 def _table(rows: Sequence[dict[str, str]]) -> str:
     header, *body = (f"| {' | '.join(line)} |\n" for line in (rows[0], *map(dict.values, rows)))
     return "".join([header, "|---" * len(rows[0]) + "|\n", *body])
-
-
-def _replace(path: Path, content: bytes) -> None:
-    """All at once, so that neither an interruption nor a second process leaves half a file."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(content)
-    draft.replace(path)

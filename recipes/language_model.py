@@ -1,34 +1,38 @@
-"""`hf-state train lm-*`: a small causal language model of any architecture, from any text."""
+"""`hf-state train lm-*`: a causal language model of any architecture, from any text."""
 
-import json
+import hashlib
 import math
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 from transformers import (
     AutoModelForCausalLM,
-    AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
-    Trainer,
     TrainerCallback,
-    TrainingArguments,
     set_seed,
 )
-from transformers.utils import logging
 
+from hf_state.models.loading import load_tokenizer
+from hf_state.recipes import runs
 from hf_state.recipes.architecture import build_config, require_positive
-from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
+from hf_state.recipes.output import check_output_dir
+from hf_state.recipes.processes import data_parallel, is_first_process
+from hf_state.recipes.token_rows import StreamedRows, Windows, documents, leading
 from hf_state.tasks.text import END_OF_TEXT, encode, read_text, train_tokenizer
+from hf_state.training.arguments import decisive
+from hf_state.training.replicas import from_all
+from hf_state.training.shared import SharedTrainer, last_checkpoint
 
-HELD_OUT_SHARE = 0.05
 STATE_CONTEXT = 4096
+_COMPARED = 10_000  # characters by which a stream is recognised
 _SUMMARY = """\
 Trained {parameters:,} parameters on {training_tokens:,} tokens.
 Held-out perplexity: {perplexity:.1f}
@@ -36,6 +40,7 @@ Training speed: {tokens_per_second:,.0f} tokens a second, {tokens_per_cpu_second
 State after {state_context:,} tokens: {state_bytes:,} bytes a row"""
 
 
+@data_parallel
 def train_language_model(
     *,
     text: str,
@@ -43,13 +48,15 @@ def train_language_model(
     model: dict[str, Any],
     eval_text: str | None = None,
     eval_split: str = "test",
-    max_characters: int = 20_000_000,
+    max_characters: int = runs.MAX_CHARACTERS,
+    stream: bool = False,
     tokenizer: str | None = None,
     vocab_size: int = 2048,
     length: int = 128,
     batch_size: int = 8,
     max_steps: int = 1000,
     learning_rate: float = 4e-3,
+    training: dict[str, Any] | None = None,
     seed: int = 0,
     overwrite: bool = False,
 ) -> int:
@@ -63,12 +70,16 @@ def train_language_model(
         eval_text: What to measure perplexity on. By default the last 5%% of `text` is held out.
         eval_split: The split to read if `eval_text` is a dataset.
         max_characters: Read no more than this of each text.
+        stream: Train on all of `text` as it is read. `max_characters` then bounds only what the
+            tokenizer is trained on, and the first documents, 5%% of that much, are held out.
         tokenizer: A saved tokenizer's folder or repo id. By default one is trained on the text.
         vocab_size: Of the tokenizer that is trained.
         length: Tokens in a row, in training and for perplexity.
         batch_size: Rows in a step, on each device.
         max_steps: Steps of training.
         learning_rate: The peak, between a warm-up and a linear decay.
+        training: Fields of transformers' `TrainingArguments`, such as `--training.bf16 true`. With
+            `save_steps` there are checkpoints, and the same command resumes from them.
         seed: Of the weights and the order of the rows.
         overwrite: Replace a model that `output_dir` already holds.
     """
@@ -82,89 +93,132 @@ def train_language_model(
         raise ValueError(f"length must be at least 2, not {length}.")
     build_config(model, **_token_fields(None))
     check_output_dir(output_dir, overwrite)
-    set_seed(seed)
-    given = None if tokenizer is None else _load_tokenizer(tokenizer)
-    separator = END_OF_TEXT if given is None else given.eos_token or "\n"
-
-    def read(source: str, split: str) -> str:
-        whole = read_text(source, split=split, separator=separator, max_characters=max_characters)
-        if len(whole) == max_characters:
-            print(f"Reading the first {max_characters:,} characters of {source}.", file=sys.stderr)
-        return whole
-
-    training = read(text, "train")
-    if eval_text is None:
-        cut = int(len(training) * (1 - HELD_OUT_SHARE))
-        training, held_out = training[:cut], training[cut:]
-    else:
-        held_out = read(eval_text, eval_split)
-        if held_out == training:
-            raise ValueError("--eval_text holds the training text; give another, or leave it out.")
-    encoder = train_tokenizer(training, vocab_size) if given is None else given
-    rows: dict[str, Any] = {
-        "train_dataset": _Windows("training", encode(training, encoder), length, stride=1),
-        "eval_dataset": _Windows("held-out", encode(held_out, encoder), length, stride=length),
+    saves = bool({"save_steps", "save_strategy"} & (training or {}).keys())
+    defaults = {
+        "warmup_steps": max_steps // 20,
+        "weight_decay": 0.1,
+        "adam_beta2": 0.98,
+        "logging_steps": max(1, max_steps // 10),
+        "save_strategy": "steps" if saves else "no",
     }
+    args = runs.training_arguments(
+        output_dir / runs.CHECKPOINTS,
+        training,
+        defaults | {"include_num_input_tokens_seen": True},
+        max_steps=max_steps,
+        per_device_train_batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+    )
+    set_seed(seed)
+    given = None if tokenizer is None else load_tokenizer(tokenizer)
+    separator = END_OF_TEXT if given is None else given.eos_token or "\n"
+    seen, held_out, skip = _read(text, eval_text, eval_split, separator, max_characters, stream)
+    encoder = from_all(args, train_tokenizer(seen, vocab_size))[0] if given is None else given
+    rows: Dataset
+    if stream:
+        source: Any = {"source": text, "separator": separator, "skip": skip, "tokenizer": encoder}
+        process = args.process_index, args.world_size
+        rows = StreamedRows(**source, length=length, seed=seed, process=process)
+    else:
+        rows = Windows("training", encode(seen, encoder), length, stride=1)
+    tested = Windows("held-out", encode(held_out, encoder), length, stride=length).rows
 
     network = AutoModelForCausalLM.from_config(build_config(model, **_token_fields(encoder)))
-    clock = _Clock()
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = TrainingArguments(
-            output_dir=scratch,
-            max_steps=max_steps,
-            per_device_train_batch_size=batch_size,
-            per_device_eval_batch_size=batch_size,
-            learning_rate=learning_rate,
-            warmup_steps=max_steps // 20,
-            weight_decay=0.1,
-            adam_beta2=0.98,
-            seed=seed,
-            include_num_input_tokens_seen=True,
-            dataloader_pin_memory=torch.cuda.is_available(),
-            logging_steps=max(1, max_steps // 10),
-            save_strategy="no",
-            report_to="none",
-        )
-        trainer = Trainer(network, arguments, callbacks=[clock], **rows)
-        trainer.train()
-        loss = trainer.evaluate()["eval_loss"]
-    if not loss < math.log(sys.float_info.max):
+    record = {
+        "model": model,
+        "text": _digest(seen),
+        "tokenizer": _digest(repr(sorted(encoder.get_vocab().items()))),
+        "stream": stream and {"skip": skip, "workers": max(1, args.dataloader_num_workers)},
+        "length": length,
+        "max_steps": max_steps,
+        **decisive(args),
+    }
+    speed = _fit(network, args, rows, record)
+    if not is_first_process():
+        return 0
+
+    if not (loss := _mean_loss(network, tested, batch_size)) < math.log(sys.float_info.max):
         raise ValueError(f"Training diverged; try a learning_rate below {learning_rate}.")
     results = {
         "parameters": network.num_parameters(),
-        "training_tokens": trainer.state.num_input_tokens_seen,
         "perplexity": math.exp(loss),
-        **clock.rates(),
+        **speed,
         "state_context": STATE_CONTEXT,
         "state_bytes": state_bytes(network, STATE_CONTEXT),
     }
-    if not trainer.is_world_process_zero():
-        return 0
     print(_SUMMARY.format(**results))
     settings = {
-        "text": public_name(text),
-        "eval_text": public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
+        **runs.text_settings(text, eval_text),
+        "stream": stream,
         "length": length,
         "batch_size": batch_size,
         "max_steps": max_steps,
         "learning_rate": learning_rate,
+        "training": training or {},
         "seed": seed,
-        "device": network.device.type,
-        "threads": torch.get_num_threads(),
+        "processes": args.world_size,
+        **runs.hardware(network),
     }
-    # Trainer turns the cache off, and generation needs it.
-    network.config.use_cache = True
-    logging.disable_progress_bar()
-    with saving(output_dir, overwrite) as folder:
-        network.save_pretrained(folder)
-        encoder.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(results | settings, indent=2) + "\n")
-        metadata = {"pipeline_tag": "text-generation", "tags": ["hf_state"]}
-        write_card(
-            folder, "language_model", metadata, config=network.config, settings=settings, **results
-        )
+    card: dict[str, Any] = {"card": "language_model", "fields": {"settings": settings, **results}}
+    runs.save_run(output_dir, overwrite, network, encoder, results=results | settings, **card)
+    if saves:
+        runs.remove_checkpoints(output_dir, "checkpoint-*")
     print(f"Saved in {output_dir}.")
     return 0
+
+
+def _read(
+    text: str, eval_text: str | None, eval_split: str, separator: str, most: int, stream: bool
+) -> tuple[str, str, int]:
+    """Training text, held-out text, and how many documents of a stream the latter has taken."""
+
+    def read(source: str, split: str) -> str:
+        whole = read_text(source, split=split, separator=separator, max_characters=most)
+        if len(whole) == most:
+            print(f"Reading the first {most:,} characters of {source}.", file=sys.stderr)
+        return whole
+
+    if not stream:
+        seen = read(text, "train")
+        cut = int(len(seen) * (1 - runs.HELD_OUT_SHARE))
+        if eval_text is None:
+            return seen[:cut], seen[cut:], 0
+    else:
+        texts = documents(text, separator)
+        first = leading(texts, 0 if eval_text else most * runs.HELD_OUT_SHARE)
+        if not (seen := "".join(leading(texts, most))):
+            raise ValueError(f"All of {text} is held out; lower --max_characters.")
+        if eval_text is None:
+            return seen, "".join(first), len(first)
+    held_out = read(eval_text, eval_split)
+    if held_out == seen or (stream and seen.startswith(held_out[:_COMPARED])):
+        raise ValueError("--eval_text holds the training text; give another, or leave it out.")
+    return seen, held_out, 0
+
+
+def _fit(network: Any, args: Any, rows: Any, record: dict[str, Any]) -> dict[str, float]:
+    """Train, from the last checkpoint if there is one. Gives the tokens, and their speed."""
+    clock, saves = _Clock(), args.save_strategy != "no"
+    with nullcontext(args.output_dir) if saves else tempfile.TemporaryDirectory() as folder:
+        args.output_dir = folder  # Trainer makes it, even if it saves nothing
+        if found := last_checkpoint(args, record):
+            print(f"Training resumes from {found.folder}.", file=sys.stderr)
+        options = {"train_dataset": rows, "callbacks": [clock]}
+        trainer = _Trainer(network, args, title="Training", record=record, **options)
+        trainer.train(found and str(found.folder))
+    if (step := trainer.state.global_step) < args.max_steps:
+        raise InterruptedError(f"Training was stopped after step {step} of {args.max_steps}.")
+    network.config.use_cache = True  # Trainer turns it off, and generation needs it
+    return {"training_tokens": trainer.state.num_input_tokens_seen, **clock.rates(args.world_size)}
+
+
+@torch.no_grad()
+def _mean_loss(model: PreTrainedModel, rows: Tensor, batch_size: int) -> float:
+    model.eval()
+    batches = (batch.to(model.device) for batch in rows.split(batch_size))
+    losses = (len(ids) * model(ids, labels=ids, use_cache=False).loss.item() for ids in batches)
+    return sum(losses) / len(rows)
 
 
 @torch.no_grad()
@@ -175,11 +229,8 @@ def state_bytes(model: PreTrainedModel, context: int) -> int:
     return sum(part.nbytes for slot in cache.layers for part in slot.state.values())
 
 
-def _load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{name} is no folder or Hub repo with a tokenizer to load.") from error
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _token_fields(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
@@ -188,20 +239,22 @@ def _token_fields(tokenizer: PreTrainedTokenizerBase | None) -> dict[str, Any]:
     return {"vocab_size": 1 if tokenizer is None else len(tokenizer), **ids}
 
 
-class _Windows(Dataset):
-    def __init__(self, purpose: str, tokens: Tensor, length: int, *, stride: int) -> None:
-        if len(tokens) < length:
-            raise ValueError(
-                f"The {purpose} text has {len(tokens)} tokens, fewer than one row of {length}; "
-                "give more text, or lower --length."
-            )
-        self._rows = tokens.unfold(0, length, stride)
+class _Trainer(SharedTrainer):
+    def get_train_dataloader(self) -> DataLoader:
+        """accelerate would have one process read and tokenise the whole of a stream."""
+        if not isinstance(self.train_dataset, StreamedRows):
+            return super().get_train_dataloader()
+        return DataLoader(
+            self.train_dataset,
+            self.args.per_device_train_batch_size,
+            num_workers=self.args.dataloader_num_workers,
+            pin_memory=self.args.dataloader_pin_memory,
+        )
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
-        return {"input_ids": self._rows[index], "labels": self._rows[index]}
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The model itself is saved next, and Trainer would resume a finished run for one step."""
+        if self.state.global_step < self.args.max_steps:
+            super()._save_checkpoint(*args, **kwargs)
 
 
 class _Clock(TrainerCallback):
@@ -216,6 +269,9 @@ class _Clock(TrainerCallback):
 
     on_train_begin = on_step_end
 
-    def rates(self) -> dict[str, float]:
+    def rates(self, processes: int) -> dict[str, float]:
         tokens, seconds, cpu = (end - start for start, end in zip(*self._marks[-2:], strict=True))
-        return {"tokens_per_second": tokens / seconds, "tokens_per_cpu_second": tokens / cpu}
+        return {
+            "tokens_per_second": tokens / seconds,
+            "tokens_per_cpu_second": tokens / (cpu * processes),
+        }

@@ -10,19 +10,24 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hf_state.atomic import replacing
+from hf_state.hub.cards import write_card
 from hf_state.lens import statistics as stats
 from hf_state.lens.base import Lens
 from hf_state.lens.experiments import Experiments
 from hf_state.lens.frame import LexFrame
 from hf_state.lens.peers import JacobianLens, LinearProbe, LogitLens
+from hf_state.models.folders import CARD
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.lens import load_language_model, read_calibration
-from hf_state.recipes.output import check_output_dir
-from hf_state.recipes.saved import check_writable
+from hf_state.recipes.lens import read_calibration
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.runs import best_device, lineage
+from hf_state.recipes.saved import check_writable, load_base
 from hf_state.tasks.text import encode, read_text
 
 EXPERIMENTS = ("fidelity", "directions", "substitution", "writing", "steering", "attribution")
 MAX_CHARACTERS = 5_000_000
+_FILES = ("tables.md", "tables.json", "lexframe.safetensors", CARD, "tokenizer_config.json")
 Cell = tuple[str, str, str]  # table, row, column
 
 # Gu et al., arXiv 2610.22169v2, for SmolLM3-3B / OLMo3-7B on WikiText-103.
@@ -110,13 +115,14 @@ def measure_lens(
             "above positions."
         )
     check_output_dir(output_dir, overwrite=True)
-    for name in ("tables.md", "tables.json", "lexframe.safetensors") if output_dir.is_dir() else ():
+    for name in _FILES if output_dir.is_dir() else ():
         check_writable(output_dir / name, overwrite)
     known = read_calibration(calibration, MAX_CHARACTERS)
     held_out = read_text(text, split="test", separator="\n", max_characters=MAX_CHARACTERS)
     if held_out == known:
         raise ValueError("--text and --calibration hold the same text; test on another.")
-    network, tokenizer = load_language_model(model)
+    network, tokenizer = load_base(model)
+    network.to(best_device())
     started, generator = time.process_time(), torch.Generator().manual_seed(seed)
     known_ids = encode(known, tokenizer)
     fitting = _rows(known_ids, length, generator, calibration_rows, calibration)
@@ -144,10 +150,15 @@ def measure_lens(
         dict(zip(keys, (*cell, *(None if x != x else x for x in figure)), strict=True))
         for cell, figure in figures.items()
     ]
-    frame.save_pretrained(output_dir)
-    (output_dir / "tables.md").write_text(report, encoding="utf-8")
-    record = {"format_version": 1, "model": model, **settings, "cells": cells}
-    (output_dir / "tables.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+    settings = {"model": public_name(model), **settings}
+    record = {"format_version": 1, **settings, "cells": cells}
+    metadata = {"library_name": "hf_state", "tags": ["hf_state", "lexframe"], **lineage(model)}
+    with replacing(output_dir) as folder:
+        frame.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        (folder / "tables.md").write_text(report, encoding="utf-8")
+        (folder / "tables.json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+        write_card(folder, "lens", metadata, settings=settings, tables=True)
     print(report)
     return 0
 
@@ -187,13 +198,14 @@ def _measure(
         present = ids.unique()
         shared = present[torch.randint(len(present), (positions,), generator=generator)]
         trace = frame._trace(ids)
+        places = [part.to(trace.tokens.ids.device) for part in (chosen, shared)]
         for depth in depths:
-            experiments = Experiments(frame, lenses, trace, depth, chosen, shared)
+            experiments = Experiments(frame, lenses, trace, depth, *places)
             with frame._subject.reading():
                 for table in EXPERIMENTS:
                     for row, column, statistic, data in getattr(experiments, table)():
                         statistics[table, row, column] = statistic
-                        parts[table, row, column][depth].append(data)
+                        parts[table, row, column][depth].append(data.cpu())
     data = {cell: torch.stack([*map(torch.cat, part.values())]) for cell, part in parts.items()}
 
     steps = len(frame.layers) - 1

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import logging
 
 from hf_state.automata import compile_automaton, extract
 from hf_state.recipes.evaluation import percent
-from hf_state.recipes.output import check_output_dir, saving, write_card
+from hf_state.recipes.output import check_output_dir
+from hf_state.recipes.runs import save_run
 from hf_state.tasks import Sampler, build_tokenizer, load_task
 from hf_state.tasks.scoring import evaluate_rows, hold_out
 from hf_state.tasks.sequences import Sequences
@@ -160,12 +160,9 @@ def _from_data(
 
 
 def _save(model: PreTrainedModel, output_dir: Path, overwrite: bool, **card: Any) -> None:
-    logging.disable_progress_bar()
-    tags = {"pipeline_tag": "token-classification", "tags": ["hf_state", "nfsm", "state-tracking"]}
-    with saving(output_dir, overwrite) as folder:
-        model.save_pretrained(folder)
-        build_tokenizer(model.config.symbols).save_pretrained(folder)
-        write_card(folder, "nfsm", tags, heads=mixer_of(model).sizes, **card)
+    tokenizer, fields = build_tokenizer(model.config.symbols), {"heads": mixer_of(model).sizes}
+    options: dict[str, Any] = {"fields": fields | card, "tags": ["nfsm", "state-tracking"]}
+    save_run(output_dir, overwrite, model, tokenizer, results=None, card="nfsm", **options)
     print(f"Saved in {output_dir}.")
 
 

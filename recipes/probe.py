@@ -1,6 +1,5 @@
 """`hf-state train probe-*`: several architectures on one synthetic task, with one budget."""
 
-import json
 import re
 import time
 from pathlib import Path
@@ -15,11 +14,12 @@ from transformers import (
     get_wsd_schedule,
     set_seed,
 )
-from transformers.utils import logging
 
+from hf_state.automata.classifier import vocabulary_fields
 from hf_state.recipes.architecture import build_config, require_positive
-from hf_state.recipes.output import check_output_dir, saving
-from hf_state.tasks.encoding import build_tokenizer, vocabulary_fields
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.runs import best_device, save_run
+from hf_state.tasks.encoding import build_tokenizer
 from hf_state.tasks.probes import MachineProbe, Probe, load_probe
 
 TEST_ROWS = 512
@@ -93,14 +93,15 @@ def train_probes(
         check_output_dir(folder, overwrite)
 
     lengths = _curriculum(min(first_length, length), length, max_steps)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    logging.disable_progress_bar()
+    settings = {"task": public_name(task), "length": length, "tokens_per_step": tokens_per_step}
+    settings |= {"max_steps": max_steps, "learning_rate": learning_rate}
+    tokenizer = build_tokenizer(probe.symbols)
     width = max(map(len, [*configs, "model"]))
     header = (f"{f'length {n}':>12}" for n in test_lengths)
     print(f"{'model':{width}}  parameters  seed  CPU seconds", *header, sep="", flush=True)
     for (name, each), folder in folders.items():
         set_seed(each)
-        model = AutoModelForTokenClassification.from_config(configs[name]).to(device)
+        model = AutoModelForTokenClassification.from_config(configs[name]).to(best_device())
         started = time.process_time()
         _fit(model, probe, lengths, tokens_per_step, learning_rate, each)
         seconds, size = time.process_time() - started, model.num_parameters()
@@ -108,10 +109,8 @@ def train_probes(
         cells = (f"{score:>12.1%}" for score in scores.values())
         print(f"{name:{width}}{size:>12,}{each:>6}{seconds:>13.0f}", *cells, sep="", flush=True)
         results = {"parameters": size, "cpu_seconds": seconds, "accuracy": scores}
-        with saving(folder, overwrite) as fresh:
-            model.save_pretrained(fresh)
-            build_tokenizer(probe.symbols).save_pretrained(fresh)
-            (fresh / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+        fields = {"settings": settings | {"seed": each}, "results": results}
+        save_run(folder, overwrite, model, tokenizer, results=results, card="model", fields=fields)
     return 0
 
 

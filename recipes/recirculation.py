@@ -1,20 +1,20 @@
 """`hf-state train recirculation`: the layers and α that suit a model and a text."""
 
-import json
 import math
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedModel
-from transformers.utils import logging
 
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.output import check_output_dir, saving
-from hf_state.recipes.retrofit import load_base
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.runs import best_device, save_run
+from hf_state.recipes.saved import load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.recirculate import Recirculate
 from hf_state.tasks.text import encode, read_text
@@ -59,13 +59,11 @@ def search_recirculation(
     if Path(model).resolve() == output_dir.resolve():
         raise ValueError(f"{output_dir} holds the base model; choose another --output_dir.")
     check_output_dir(output_dir, overwrite)
-    logging.disable_progress_bar()
     base, tokenizer = load_base(model)
     separator = tokenizer.eos_token or "\n"
     whole = read_text(text, split="train", separator=separator, max_characters=_MAX_CHARACTERS)
     search, test = _draw(encode(whole, tokenizer), length, [search_rows, test_rows], seed)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    base.to(device)
+    base.to(best_device())
 
     tried: dict[Recirculate, float] = {}
 
@@ -95,10 +93,16 @@ def search_recirculation(
         "temperatures": temperatures,
         "test": table,
     }
-    with saving(output_dir, overwrite) as folder:
-        models["recirculated"].save_pretrained(folder, grafts_only=True)
-        tokenizer.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    settings = {"base": public_name(model), "text": public_name(text), "length": length}
+    settings |= {"grafts": [best.to_dict()], "search_rows": search_rows, "test_rows": test_rows}
+    fields = {"settings": settings | {"seed": seed}, "results": table}
+    options: dict[str, Any] = {
+        "card": "model",
+        "fields": fields,
+        "base": model,
+        "grafts_only": True,
+    }
+    save_run(output_dir, overwrite, models["recirculated"], tokenizer, results=results, **options)
     print(f"Saved in {output_dir}.")
     return 0
 

@@ -1,30 +1,29 @@
 """`hf-state train retrofit-text`: any causal LM, grafts, window and stages, on a user's text."""
 
-import json
-import shutil
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, set_seed
-from transformers.utils import logging
+from transformers import set_seed
 
+from hf_state.recipes import runs
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.language_model import HELD_OUT_SHARE
-from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.processes import data_parallel, is_first_process
+from hf_state.recipes.saved import load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.graft import GraftSpec
 from hf_state.tasks.text import read_rows
 from hf_state.training.perplexity import perplexity, sample
-from hf_state.training.stage import Stage
+from hf_state.training.stage import Stage, retention_of
 from hf_state.training.staged import train
 
-CHECKPOINTS = "checkpoints"
+_DEFAULTS = {"learning_rate": 1e-3, "logging_steps": 10, "save_steps": 50}
 
 
+@data_parallel
 def train_retrofit(
     *,
     base: str,
@@ -39,7 +38,7 @@ def train_retrofit(
     eval_rows: int = 32,
     eval_length: int = 512,
     baseline: bool = False,
-    max_characters: int = 20_000_000,
+    max_characters: int = runs.MAX_CHARACTERS,
     max_steps: int | None = None,
     training: dict[str, Any] | None = None,
     seed: int = 0,
@@ -77,9 +76,12 @@ def train_retrofit(
     if "train" in (datasets or {}):
         raise ValueError("`train` is the name of --text; give the other dataset another.")
     check_output_dir(output_dir, overwrite)
-    checkpoints = output_dir / CHECKPOINTS
+    checkpoints = output_dir / runs.CHECKPOINTS
     resumed = any(checkpoints.glob("*/stage-*/checkpoint-*"))
-    args = {name: _arguments(checkpoints / name, seed, training or {}) for name in plans}
+    args = {
+        name: runs.training_arguments(checkpoints / name, training, _DEFAULTS, seed=seed)
+        for name in plans
+    }
 
     read = partial(read_rows, max_characters=max_characters)
     sources = {"train": text, **(datasets or {})}
@@ -108,51 +110,31 @@ def train_retrofit(
         results[name] = {"perplexity": perplexity(network, rows)[0], "cpu_seconds": seconds}
         if name == "retrofit":
             model = network
-    if not args["retrofit"].should_save:
+    if not is_first_process():
         return 0
 
     settings = {
         "base": public_name(base),
-        "text": public_name(text),
-        "eval_text": public_name(eval_text) if eval_text else f"its last {HELD_OUT_SHARE:.0%}",
+        **runs.text_settings(text, eval_text),
         "window": window,
         "grafts": [spec.to_dict() for spec in plans["retrofit"]],
         "stages": [stage.to_dict() for stage in schedule["retrofit"]],
         "training": training or {},
         "seed": seed,
-        "device": model.device.type,
-        "threads": torch.get_num_threads(),
+        "processes": args["retrofit"].world_size,
+        **runs.hardware(model),
     }
     report = {"models": results, "eval_rows": len(rows), "eval_tokens": count}
-    with saving(output_dir, overwrite) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(report | settings, indent=2) + "\n")
-        write_card(folder, "retrofit", card_metadata(base), settings=settings, **report)
-    for arguments in args.values():
-        shutil.rmtree(str(arguments.output_dir), ignore_errors=True)
-    if checkpoints.is_dir() and not any(checkpoints.iterdir()):
-        checkpoints.rmdir()
+    card: dict[str, Any] = {"card": "retrofit", "fields": {"settings": settings, **report}}
+    runs.save_run(
+        output_dir, overwrite, model, tokenizer, results=report | settings, base=base, **card
+    )
+    runs.remove_checkpoints(output_dir, *plans)
     print(f"Perplexity over {count:,} held-out tokens:")
     for name, result in results.items():
         print(f"  {name:10} {result['perplexity']:9.2f}")
     print(f"Saved in {output_dir}.")
     return 0
-
-
-def load_base(name: str) -> tuple[Any, Any]:
-    """A causal LM in float32, where small updates are not rounded away, and its tokenizer."""
-    logging.disable_progress_bar()
-    try:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False
-        )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot load {name} as a causal LM with a tokenizer. {error}") from error
-    if tokenizer.vocab_size <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{name} has no tokenizer; save one beside the model.")
-    return model, tokenizer
 
 
 def capped(stages: list[Stage], max_steps: int | None) -> list[Stage]:
@@ -162,16 +144,11 @@ def capped(stages: list[Stage], max_steps: int | None) -> list[Stage]:
     return [replace(stage, steps=min(stage.steps, max_steps)) for stage in stages]
 
 
-def card_metadata(base: str) -> dict[str, Any]:
-    lineage = {} if Path(base).exists() else {"base_model": base}
-    return {"pipeline_tag": "text-generation", "tags": ["hf_state"], **lineage}
-
-
 def _lora_alone(stages: list[Stage]) -> list[Stage]:
     """Every stage trains the adapter of the last one that has any, at that one's learning rate."""
     adapted = [stage for stage in stages if stage.lora_rank]
     if not adapted or any(
-        stage.loss != "next_token" or (stage._retention and stage._retention.loss == "write")
+        stage.loss != "next_token" or getattr(retention_of(stage), "loss", None) == "write"
         for stage in stages
     ):
         raise ValueError(
@@ -183,26 +160,9 @@ def _lora_alone(stages: list[Stage]) -> list[Stage]:
     return [replace(stage, **lora, **plain) for stage in stages]
 
 
-def _arguments(folder: Path, seed: int, fields: dict[str, Any]) -> TrainingArguments:
-    if own := sorted(fields.keys() & {"output_dir", "seed", "max_steps"}):
-        raise ValueError(f"Give {own[0]} as --{own[0]}, not under `training`.")
-    defaults: dict[str, Any] = {
-        "learning_rate": 1e-3,
-        "logging_steps": 10,
-        "save_steps": 50,
-        "save_total_limit": 1,
-        "dataloader_pin_memory": torch.cuda.is_available(),
-        "use_cpu": not torch.accelerator.is_available(),
-    }
-    try:
-        return TrainingArguments(str(folder), seed=seed, **defaults | fields)
-    except TypeError as error:
-        raise ValueError(f"Bad value under `training`: {error}.") from None
-
-
 def _hold_out(rows: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
     """The last share of the characters. Text may be cut for it, and a prompt may not."""
-    wanted = HELD_OUT_SHARE * sum(len(part) for row in rows for part in row.values())
+    wanted = runs.HELD_OUT_SHARE * sum(len(part) for row in rows for part in row.values())
     kept, held_out = list(rows), []
     while wanted > 0:
         row = kept.pop()

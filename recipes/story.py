@@ -1,18 +1,16 @@
 """`hf-state train retrofit-story`: a language model that knows who has what, at any length."""
 
-import json
 import time
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from transformers import set_seed
 
-from hf_state.recipes import story_report
+from hf_state.recipes import runs, story_report
 from hf_state.recipes.architecture import require_positive
-from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
-from hf_state.recipes.retrofit import card_metadata, load_base
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.saved import load_base
 from hf_state.recipes.story_methods import METHODS, Lesson
 from hf_state.retrofit.attach import retrofit
 from hf_state.tasks.story import Grammar
@@ -22,7 +20,6 @@ from hf_state.tasks.text import encode, read_text
 from hf_state.training.retention import sample_rows
 
 _PROSE_ROWS, _PROSE_LENGTH = 64, 64
-_MAX_CHARACTERS = 20_000_000
 
 
 def train_story(
@@ -69,10 +66,12 @@ def train_story(
         raise ValueError(f"--eval_text needs a frozen backbone, and {method} changes it; drop it.")
     check_output_dir(output_dir, overwrite)
     backbone, tokenizer = load_base(base)
-    backbone.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    backbone.to(runs.best_device())
     bare, teller = retrofit(backbone, window=window), Storyteller(grammar, tokenizer)
     if eval_text is not None:
-        text = read_text(eval_text, split="test", separator="\n", max_characters=_MAX_CHARACTERS)
+        text = read_text(
+            eval_text, split="test", separator="\n", max_characters=runs.MAX_CHARACTERS
+        )
         tokens = encode(text, tokenizer)
         story_report.check_text(tokens, window)
 
@@ -93,16 +92,15 @@ def train_story(
     model = METHODS[method](lesson)
     model.config.story = grammar.to_dict()
     report: dict[str, Any] = {
-        "version": 1,
         "method": method,
         "base": public_name(base),
         "seed": seed,
         "stages": lesson.stages,
         "longest_row": lesson.longest,
         "cpu_seconds": time.process_time() - start,
-        "device": model.device.type,
-        "threads": torch.get_num_threads(),
+        **runs.hardware(model),
     }
+    runs.save_untested(output_dir, overwrite, model, tokenizer, base, report)
 
     if method == "nfsm":
         report["proof"] = story_report.prove(model, teller)
@@ -112,13 +110,10 @@ def train_story(
         report["text"] = story_report.measure_text(model, teller, tokens, seed)
         report["text"]["name"] = public_name(eval_text)
     figures = story_report.table(report)
-    with saving(output_dir, overwrite) as folder:
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        (folder / "results.json").write_text(json.dumps(report, indent=2) + "\n")
-        example = teller.question(np.random.default_rng(seed)).prompt
-        fields = {"example": tokenizer.decode(example, skip_special_tokens=True), "table": figures}
-        write_card(folder, "story", card_metadata(base), config=model.config, **fields, **report)
+    example = teller.question(np.random.default_rng(seed)).prompt
+    fields = {"example": tokenizer.decode(example, skip_special_tokens=True), "table": figures}
+    card: dict[str, Any] = {"card": "story", "fields": fields | report, "base": base}
+    runs.save_run(output_dir, True, model, tokenizer, results=report, **card)
     print(figures)
     if proof := report.get("proof"):
         print(story_report.verdict(proof))

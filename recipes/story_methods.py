@@ -1,7 +1,6 @@
 """The ways to teach a language model who has what: an NFSM graft, and three to compare it with."""
 
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from tqdm.auto import trange
-from transformers import TrainingArguments
 
 from hf_state.automata.sentences import check_language
 from hf_state.mixers.base import MixerSpec
@@ -21,8 +19,10 @@ from hf_state.recipes.story_report import language_of
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.memory import Memory
 from hf_state.retrofit.mix import Mix
-from hf_state.tasks.story_rows import Row, StoryRows
+from hf_state.tasks.sampling import Row
+from hf_state.tasks.story_rows import StoryRows
 from hf_state.training.aiming import fit_selectors
+from hf_state.training.arguments import scratch_arguments
 from hf_state.training.sites import mix_sites
 from hf_state.training.stage import Stage
 from hf_state.training.staged import train
@@ -54,18 +54,13 @@ class Lesson:
         assert stage.batch_size is not None
         rows = [row(index) for index in range(stage.steps * stage.batch_size)]
         self.note(stage.loss, stage.steps, rows)
-        with tempfile.TemporaryDirectory() as unused:
-            args = TrainingArguments(
-                unused,
-                seed=self.seed,
-                warmup_steps=min(10, stage.steps // 2),
-                adam_beta1=0.8,
-                adam_beta2=0.95,
-                save_strategy="no",
-                logging_strategy="no",
-                use_cpu=model.device.type == "cpu",
-                dataloader_pin_memory=False,
-            )
+        with scratch_arguments(
+            seed=self.seed,
+            warmup_steps=min(10, stage.steps // 2),
+            adam_beta1=0.8,
+            adam_beta2=0.95,
+            logging_strategy="no",
+        ) as args:
             train(model, rows, args, stages=[stage])
         model.eval()
 

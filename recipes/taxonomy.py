@@ -1,7 +1,5 @@
 """`hf-state train looped` and its kin: one kind of recurrence, beside the model without it."""
 
-import json
-import tempfile
 import time
 from dataclasses import replace
 from functools import partial
@@ -11,14 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers import AddedToken
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, set_seed
+from transformers import AutoModelForCausalLM, set_seed
 from transformers.utils import logging
 
 from hf_state.lens.description import description
 from hf_state.mixers.attention import Attention
 from hf_state.mixers.base import MixerSpec
+from hf_state.models.loading import load_model, load_tokenizer
 from hf_state.recipes.architecture import build_config, require_positive
-from hf_state.recipes.output import check_output_dir, public_name, saving, write_card
+from hf_state.recipes.output import check_output_dir, public_name
+from hf_state.recipes.runs import save_run
 from hf_state.recipes.taxonomy_report import measure, table
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.config import RetrofitConfig
@@ -30,6 +30,7 @@ from hf_state.retrofit.pause import Pause
 from hf_state.tasks.encoding import build_tokenizer
 from hf_state.tasks.lessons import END, PAUSE, START, Lessons, Supervision, words
 from hf_state.tasks.probes import load_probe
+from hf_state.training.arguments import scratch_arguments
 from hf_state.training.rows import Rows
 from hf_state.training.stage import Stage
 from hf_state.training.staged import train
@@ -158,13 +159,10 @@ def train_taxonomy(
     settings |= {"batch_size": batch_size, "max_steps": max_steps, "learning_rate": learning_rate}
     settings |= {"test_rows": test_rows}
     flows, cells = description(trained, max(2, length)), table(results)
-    with saving(output_dir, overwrite) as fresh:
-        trained.save_pretrained(fresh)
-        tokenizer.save_pretrained(fresh)
-        record = {"settings": settings, "labels": list(probe.labels), "models": results}
-        (fresh / "results.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-        metadata = {"pipeline_tag": "text-generation"}
-        write_card(fresh, "taxonomy", metadata, settings=settings, table=cells, flows=flows)
+    record = {"settings": settings, "labels": list(probe.labels), "models": results}
+    fields = {"settings": settings, "table": cells, "flows": flows}
+    card: dict[str, Any] = {"card": "taxonomy", "fields": fields, "base": base}
+    save_run(output_dir, overwrite, trained, tokenizer, results=record, **card)
     print(flows, end="\n\n")
     for heading, *row in cells:
         print(f"{heading:18}", *(f"{cell:>11}" for cell in row))
@@ -175,7 +173,7 @@ def _tokenizer(vocabulary: list[str], base: str | None) -> Any:
     """One token for each word. A base keeps its own vocabulary beside them."""
     if base is None:
         return build_tokenizer(vocabulary)
-    tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=False)
+    tokenizer = load_tokenizer(base)
     tokenizer.add_tokens([AddedToken(word, lstrip=True, single_word=True) for word in vocabulary])
     return tokenizer
 
@@ -189,7 +187,7 @@ def _positions(lessons: Lessons, length: int, specs: list[GraftSpec]) -> int:
 
 
 def _pretrained(base: str, vocab_size: int, positions: int) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32, trust_remote_code=False)
+    model = load_model(AutoModelForCausalLM, base, dtype=torch.float32)
     if isinstance(model.config, RetrofitConfig):
         raise ValueError(f"{base} has grafts already, and would be no baseline; give its own base.")
     config = model.config.get_text_config()
@@ -245,21 +243,16 @@ def _curriculum(
 def _train(
     model: Any, data: Any, stages: list[Stage], batch_size: int, learning_rate: float, seed: int
 ) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            per_device_train_batch_size=batch_size,
-            learning_rate=learning_rate,
-            # A warm-up starts at a rate of zero, which would waste a stage of one step.
-            warmup_steps=0.05 if min(stage.steps for stage in stages) > 1 else 0,
-            adam_beta2=0.98,
-            weight_decay=0.01,
-            seed=seed,
-            logging_steps=200,
-            save_strategy="no",
-            dataloader_pin_memory=torch.cuda.is_available(),
-            use_cpu=not torch.accelerator.is_available(),
-        )
+    with scratch_arguments(
+        per_device_train_batch_size=batch_size,
+        learning_rate=learning_rate,
+        # A warm-up starts at a rate of zero, which would waste a stage of one step.
+        warmup_steps=0.05 if min(stage.steps for stage in stages) > 1 else 0,
+        adam_beta2=0.98,
+        weight_decay=0.01,
+        seed=seed,
+        logging_steps=200,
+    ) as arguments:
         train(model, data, arguments, stages=stages)
 
 

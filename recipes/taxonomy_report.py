@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_state.lens.carried import Carried, size
+from hf_state.recipes.runs import best_device
 from hf_state.retrofit.latent import Latent
 from hf_state.retrofit.pause import Pause
 from hf_state.tasks.lessons import ASK, END, PAUSE, START, Lessons
@@ -31,7 +32,7 @@ def measure(
     model: Any, lengths: list[int], *, lessons: Lessons, count: int, seed: int
 ) -> dict[str, Any]:
     """Accuracy on `count` rows at each of `lengths`, and all else at the first of them."""
-    model.eval()
+    model.to(best_device()).eval()
     scores = {length: _score(model, lessons, length, count, seed) for length in lengths}
     results: dict[str, Any] = {**scores[lengths[0]], "parameters": model.num_parameters()}
     results["accuracy"] = {length: score["accuracy"] for length, score in scores.items()}

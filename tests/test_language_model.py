@@ -2,6 +2,7 @@
 
 import json
 import math
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from hf_state.recipes.architecture import build_config
 from hf_state.recipes.cli import main
 from hf_state.recipes.language_model import state_bytes
+from hf_state.recipes.token_rows import StreamedRows
+from hf_state.tasks.text import train_tokenizer
+from hf_state.training.shared import SharedTrainer
 
 CONFIGS = {
     path.stem: yaml.safe_load(path.read_text())["model"]
@@ -112,10 +116,13 @@ def test_a_given_tokenizer_and_a_taken_folder(text, tmp_path, capsys):
         ("--max_steps 0", "max_steps must be above 0"),
         ("--vocab_size 100", "vocab_size must be at least 257"),
         ("--seed -1", "Seed must be"),
-        ("--tokenizer /no/such/folder", "no folder or Hub repo with a tokenizer"),
+        ("--tokenizer /no/such/folder", "There is no folder"),
         ("--eval_text missing.txt", "no file or folder missing.txt"),
         ("--model.hiden_size 8", "no option 'hiden_size'"),
         ("--model.hidden_size wide", "hidden_size"),
+        ("--model.id2label 3", "Bad value under `model`"),
+        ("--training.per_device_train_batch_size 2", "as --batch_size"),
+        ("--stream", "is held out"),
         ("--model.vocab_size 8", "vocab_size follows from the data"),
         ("--model.model_type gpt2", "model_type is one of hf_state,"),
         ("--learning_rate 1e30 --max_steps 3", "diverged"),
@@ -125,3 +132,50 @@ def test_a_mistake_gets_one_line_and_saves_nothing(text, tmp_path, capsys, flags
     assert train("lm-transformer", text, tmp_path / "model", *flags.split()) == 2
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "model").exists()
+
+
+def documents(folder, count=60):
+    rows = (json.dumps({"text": f"{LINE}and document {n}"}) + "\n" for n in range(count))
+    (folder / "rows.jsonl").write_text("".join(rows))
+    return folder / "rows.jsonl"
+
+
+def test_processes_stream_other_documents_and_none_that_is_held_out(tmp_path):
+    tokenizer, found = train_tokenizer(LINE, 257), []
+    given = {"source": str(documents(tmp_path, 9)), "separator": ".", "tokenizer": tokenizer}
+    length = len(f"{LINE}and document 0.")
+    for index in (0, 1):
+        rows = StreamedRows(**given, skip=3, length=length, seed=0, process=(index, 2))
+        found.append([int(tokenizer.decode(row["input_ids"])[-2]) for row in islice(rows, 6)])
+    assert [sorted(numbers[:3]) for numbers in found] == [[3, 5, 7], [4, 6, 8]]
+    assert [sorted(numbers[3:]) for numbers in found] == [[3, 5, 7], [4, 6, 8]]
+    with pytest.raises(ValueError, match="too short"):
+        next(iter(StreamedRows(**given, skip=8, length=length, seed=0, process=(1, 2))))
+
+
+@pytest.mark.parametrize("flags", [[], ["--stream", "--max_characters", 2000]], ids=len)
+def test_the_same_command_resumes_an_interrupted_run(flags, tmp_path, monkeypatch, capsys):
+    step, taken = SharedTrainer.training_step, []
+
+    def interrupted(self, *args):
+        taken.append(self.state.global_step)
+        if len(taken) == 7:
+            raise KeyboardInterrupt
+        return step(self, *args)
+
+    def run(name, *more):
+        options = "--training.save_steps", 2, "--training.gradient_accumulation_steps", 2
+        text, folder = documents(tmp_path), tmp_path / name
+        return train("lm-transformer", text, folder, "--max_steps", 4, *options, *flags, *more)
+
+    assert run("unbroken") == 0
+    monkeypatch.setattr(SharedTrainer, "training_step", interrupted)
+    assert (run("out"), run("out", "--length", 8), run("out")) == (130, 2, 0)
+    assert taken == [0, 0, 1, 1, 2, 2, 3, 2, 2, 3, 3]
+    printed = "".join(capsys.readouterr())
+    assert "differs in its length" in printed
+    assert "{'" not in printed
+    assert not (tmp_path / "out/checkpoints").exists()
+    weights = [(tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "unbroken")]
+    assert weights[0] == weights[1]
+    assert results(tmp_path / "out")["training_tokens"] == 4 * 2 * 4 * 16

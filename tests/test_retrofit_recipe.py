@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from hf_state.recipes.cli import main
-from hf_state.tasks.text import read_rows, train_tokenizer
+from hf_state.tasks.text import train_tokenizer
 from hf_state.training.trainer import StageTrainer
 
 LINE = "one two three four five six seven eight nine ten\n"
@@ -114,10 +114,12 @@ def test_the_shipped_config_runs(run, tmp_path):
         (["--stages", "[{steps: 1}]", "--baseline"], "needs a stage with a lora_rank"),
         (["--grafts", "[{type: loop, layers: [7]}]"], "layer 7 is out of range"),
         (["--training.lerning_rate", "1"], "lerning_rate"),
+        (["--training.report_to", "wandb"], "wandb"),
+        (["--training.fsdp", "true", "--training.optim", "adafactor"], "With FSDP, `optim`"),
         (["--training.seed", "1"], "as --seed"),
         (["--max_steps", "0"], "max_steps must be above 0"),
         (["--text", "missing.txt"], "no file or folder missing.txt"),
-        (["--base", "./missing/base/folder"], "Cannot load"),
+        (["--base", "./missing/base/folder"], "There is no folder"),
     ],
 )
 def test_a_mistake_gets_one_line_and_leaves_nothing(run, tmp_path, capsys, flags, message):
@@ -125,17 +127,3 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(run, tmp_path, capsys, flags
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
-
-
-def test_rows_keep_their_form(tmp_path):
-    rows = [{"prompt": "007", "completion": "NA"}, {"text": "a"}, {"prompt": "unanswered"}]
-    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (tmp_path / "a.csv").write_text("prompt,completion,text\n007,NA,\n,,a\nunanswered,,\n")
-    (tmp_path / "b.csv").write_text("prompt,answer\na,b\n")
-    for name in ("a.jsonl", "a.csv"):
-        assert read_rows(str(tmp_path / name), split="train", max_characters=99) == rows[:2]
-    (tmp_path / "empty.jsonl").touch()
-    with pytest.raises(ValueError, match="holds no text"):
-        read_rows(str(tmp_path / "empty.jsonl"), split="train", max_characters=99)
-    with pytest.raises(ValueError, match="`text`, or `prompt` and `completion`; there are prompt"):
-        read_rows(str(tmp_path / "b.csv"), split="train", max_characters=99)

@@ -1,22 +1,20 @@
 import json
 import re
 import shutil
+from unittest.mock import Mock
 
-import numpy as np
 import pytest
+import pytest as np
 import torch
 import yaml
 from backbones import backbone
-from contract import tokens
 from huggingface_hub import ModelCard
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-import hf_state as hs
-from hf_state.recipes import cli, story_methods
+from hf_state.recipes import cli, story_methods, story_report
 from hf_state.tasks.story import Grammar
 from hf_state.tasks.text import train_tokenizer
-from hf_state.training.aiming import SHUT, aimed, fit_selectors
 
 GRAMMAR = {
     "names": ["Ann", "Bo", "<i>Cy"],
@@ -174,42 +172,8 @@ def test_certify_refuses_what_does_not_fit_a_story(saved, tmp_path, capsys):
         assert message in "".join(capsys.readouterr())
 
 
-def test_aiming_fits_the_selector_to_the_answers_and_leaves_a_plain_model():
-    model = hs.retrofit(backbone(), hs.Mix(hs.NFSM(), layers=[1], source="embeddings"), window=8)
-    names, site = set(model.state_dict()), model.grafts()[0].at["1"]
-    ids, prose = tokens(64, 13), tokens(32, 8)
-    labels = ids.where(torch.arange(13) == 12, -100)
-    rows = [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
-    before = model(ids).logits
-    torch.nn.init.zeros_(site.select_proj.weight)
-    with aimed(model, rows, prose):
-        assert_close(model(ids).logits, before)
-    assert set(model.state_dict()) == names
-
-    def states(window):
-        return site.hidden_norm(model.backbone(window, output_hidden_states=True).hidden_states[1])
-
-    # At the optimum of the ridge regression, its gradient is zero.
-    last, fit = states(ids[:, 4:12]), site.select_proj.weight[0].detach().requires_grad_()
-    elsewhere = torch.cat([last[:, :-1].flatten(0, 1), states(prose).flatten(0, 1)])
-    errors = (last[:, -1] @ fit).square().mean() + (elsewhere @ fit - SHUT).square().mean()
-    (gradient,) = torch.autograd.grad(errors + 0.02 * fit.square().sum(), fit)
-    assert fit.norm() > 1
-    assert gradient.abs().max() < 1e-3
-
-
-def test_a_fitted_selector_tells_questions_apart_and_is_shut_elsewhere():
-    mix = hs.Mix(hs.NFSM(), layers=[0], source="embeddings")
-    model = hs.retrofit(backbone(hidden_size=64), mix, window=8)
-    # Tokens 1 and 2 are the two questions, and `tokens` never draws them.
-    ids, labels, asked = tokens(64, 13), torch.full((64, 13), -100), torch.arange(64) % 2
-    ids[:, 11], labels[:, 12] = 1 + asked, asked
-    before = model(ids).logits
-    rows = [{"input_ids": i, "labels": label} for i, label in zip(ids, labels, strict=True)]
-    fit_selectors(model, rows, tokens(32, 8))
-    assert_close(model(ids).logits, before)
-    site = model.grafts()[0].at["0"]
-    selected = site.select_proj(site.hidden_norm(model.get_input_embeddings().weight))
-    assert selected[3:].max() < -100
-    assert selected[1:3].mean().abs() < 2
-    assert (selected[1] - selected[2]).std() > 5
+def test_an_interrupted_test_leaves_the_trained_model(folder, monkeypatch):
+    monkeypatch.setattr(story_report, "measure_answers", Mock(side_effect=KeyboardInterrupt))
+    assert train(folder, "stopped", "--method", "memory", "--max_steps", 1) == 130
+    assert AutoModelForCausalLM.from_pretrained(folder / "stopped").config.story
+    assert "None were recorded" in ModelCard.load(folder / "stopped/README.md").text

@@ -96,7 +96,7 @@ class Chain:
     def _again(
         self, loop: LoopGraft, number: int, layer: int, inner: Inner, hidden: Tensor, run: Run
     ) -> Tensor:
-        return loop._again(inner, layer, hidden, replace(run, scope=f"{loop.name}#{number}:"))
+        return loop.again(inner, layer, hidden, replace(run, scope=f"{loop.name}#{number}:"))
 
     def _layer(self, index: int, hidden: Tensor, run: StreamRun) -> Tensor:
         call, name = self.calls[index], f"{run.scope}layer{index}"

@@ -21,7 +21,7 @@ def residual(before: Tensor, after: Tensor) -> Tensor:
 
 @torch.no_grad()
 def settle(
-    f: Map, z: Tensor, real: Tensor | None, most: int, tolerance: float, stop_early: bool
+    f: Map, z: Tensor, real: Tensor | None, most: int, tolerance: float
 ) -> tuple[Tensor, Tensor]:
     """The state after up to `most` iterations, and how many moved each position, `[B, T, 1]`.
 
@@ -33,7 +33,7 @@ def settle(
         after = f(z)
         moving = residual(z, after) > tolerance
         moving = (moving if real is None else moving & real[..., None]).cumsum(dim=1) > 0
-        if stop_early and not moving.any():
+        if not moving.any():
             break
         z, taken = after.where(moving, z), taken + moving
     return z, taken

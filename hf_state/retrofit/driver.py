@@ -47,6 +47,15 @@ class Driver:
     def depth(self) -> int:
         return self.backbone.config.num_hidden_layers
 
+    @property
+    def repeats(self) -> bool:
+        """Whether a layer may run more than once in a call."""
+        return self._has_feedback or any(graft.repeats for graft in self.grafts)
+
+    @property
+    def _has_feedback(self) -> bool:
+        return bool(getattr(self.backbone.config, "feedback_block_size", None))
+
     def __call__(
         self,
         embeddings: Tensor,
@@ -82,7 +91,7 @@ class Driver:
     def _max_tokens(self, run: Run) -> int:
         limits = [run.embeddings.shape[1], *(graft.max_tokens(run) for graft in self.grafts)]
         # Given more, our own Feedback architecture would call each layer once per block.
-        if getattr(self.backbone.config, "feedback_block_size", None):
+        if self._has_feedback:
             limits.append(1)
         return min(limit for limit in limits if limit is not None)
 

@@ -114,6 +114,11 @@ class Graft(nn.Module):
     level: ClassVar[int] = 0
     name: str  # its place among the model's grafts
 
+    @property
+    def repeats(self) -> bool:
+        """Whether it may make a layer run more than once in a call of the model."""
+        return self.level > 0
+
     def max_tokens(self, run: Run) -> int | None:
         """How many of the positions in `run` may go through the decoder at once."""
         return None

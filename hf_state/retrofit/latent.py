@@ -21,7 +21,8 @@ class Latent(GraftSpec, kind="latent"):
     Args:
         start: The id of the token that opens a thought.
         end: The id of the token that closes it.
-        steps: The latent steps that `generate` gives a thought before it closes it.
+        steps: The latent steps that `generate` gives a thought before it closes it. They appear as
+            repeats of `start`, and count towards `max_new_tokens`.
     """
 
     start: int
@@ -64,6 +65,8 @@ class Latent(GraftSpec, kind="latent"):
 
 class LatentGraft(Graft):
     """The state is whether a thought is `open [B]`, and the `last [B, 1, D]` final state."""
+
+    repeats = True
 
     def __init__(self, spec: Latent) -> None:
         super().__init__()

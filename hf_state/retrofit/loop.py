@@ -8,11 +8,12 @@ from functools import partial
 from typing import Literal
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from hf_state.mixers.history import count_tokens, latest
 from hf_state.models.cache import snapshot
+from hf_state.models.sharding import agreed
 from hf_state.retrofit.attractor import residual, settle, stream, with_implicit_gradient
 from hf_state.retrofit.graft import Gate, Graft, GraftSpec, Inner, Run, rms
 from hf_state.retrofit.halting import Growth, Halting, forker
@@ -37,7 +38,8 @@ class Loop(GraftSpec, kind="loop"):
         attractor: Seek `z = first + again(z) - z`, with `first` the state after the first pass and
             `again` an extra one. "settle" iterates until z is within `tolerance`, and trains by
             recurrent backpropagation. With "stream", each new token and all before it take
-            `passes - 1` more iterations together, and the token is then read.
+            `passes - 1` more iterations together, and the token is then read; n tokens cost n² / 2
+            positions in each. `from_pretrained(..., grafts=[...])` switches a saved model over.
         tolerance: Of `|f(z) - z| / |f(z)|` at each position.
     """
 
@@ -92,7 +94,6 @@ class LoopGraft(Graft):
 
     level = 1
     gradient_passes: int | None = None  # a stage of training may keep a graph of only the last few
-    draws = 0  # the seed of the next number of passes, where there are several processes
 
     def __init__(self, hidden_size: int, spec: Loop) -> None:
         super().__init__()
@@ -105,20 +106,12 @@ class LoopGraft(Graft):
             self.halt_proj = nn.Linear(hidden_size, 1, bias=False)
 
     def draw_passes(self) -> int:
-        spec, generator = self.spec, None
+        spec = self.spec
         if not self.training or not (spec.min_passes or spec.drop):
             return spec.passes
-        if self._in_lockstep:  # the processes' own generators drift apart
-            generator = torch.Generator().manual_seed(hash((self.draws, *spec.layers)))
-            self.draws += 1
         if spec.min_passes:
-            return int(torch.randint(spec.min_passes, spec.passes + 1, (), generator=generator))
-        return 1 + int((torch.rand(spec.passes - 1, generator=generator) >= spec.drop).sum())
-
-    @property
-    def _in_lockstep(self) -> bool:
-        """Sharded layers hang unless every process calls them equally often."""
-        return self.training and distributed.is_available() and distributed.is_initialized()
+            return agreed(int(torch.randint(spec.min_passes, spec.passes + 1, ())), self)
+        return agreed(1 + int((torch.rand(spec.passes - 1) >= spec.drop).sum()), self)
 
     def around(self, index: int, hidden: Tensor, run: Run, inner: Inner) -> Tensor:
         spec = self.spec
@@ -156,7 +149,6 @@ class LoopGraft(Graft):
         else:
             real = torch.ones_like(counts, dtype=torch.bool) if run.mask is None else run.mask
             rule = Halting(self._halting_logit, passes, real[..., None])
-            least = passes if self._in_lockstep else least
         fork = forker(run, self._scoped(run, depth - 1).scope)
         going, entering, number = rule.take(0, first), self._injected(first, run), 1
         while number < least or going.any():
@@ -183,9 +175,8 @@ class LoopGraft(Graft):
             rewind()
             return z
 
-        early = not self._in_lockstep
-        z, taken = settle(trial, first, run.mask, passes - 2, tolerance, early)
-        z = with_implicit_gradient(trial, z, passes, tolerance * early)
+        z, taken = settle(trial, first, run.mask, passes - 2, tolerance)
+        z = with_implicit_gradient(trial, z, passes, tolerance)
         hidden = first + self._pass(z, extra, inner) - z
         left = run.masked(residual(z, hidden))
         if not self.training and left.max() > 2 * tolerance:
@@ -225,10 +216,10 @@ class LoopGraft(Graft):
 
     def _pass(self, hidden: Tensor, run: Run, inner: Inner, traced: bool = True) -> Tensor:
         for layer in self.spec.layers:
-            hidden = _step(partial(self._again, inner, layer), hidden, run, traced)
+            hidden = _step(partial(self.again, inner, layer), hidden, run, traced)
         return hidden
 
-    def _again(self, inner: Inner, layer: int, hidden: Tensor, run: Run) -> Tensor:
+    def again(self, inner: Inner, layer: int, hidden: Tensor, run: Run) -> Tensor:
         return hidden + self.at[str(layer)](inner(layer, hidden, run) - hidden)
 
     def _injected(self, hidden: Tensor, run: Run) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch.nn import functional as F
 from transformers import DynamicCache
 
-from hf_state.training.rows import IGNORED, Row, Rows, collate
+from hf_state.labels import IGNORED
+from hf_state.training.rows import Row, Rows, collate
 from hf_state.training.truncation import logits_at_targets
 
 TOKENS_AT_ONCE = 1024  # their logits take 200 MB with a vocabulary of 50,000

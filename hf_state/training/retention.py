@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import GenerationConfig
 
+from hf_state.labels import IGNORED
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.model import RetrofitModel
-from hf_state.training.rows import IGNORED, Row, collate
+from hf_state.training.rows import Row, collate
 from hf_state.training.sites import Activations, mix_sites, record, write_loss
 from hf_state.training.stage import Retention
 from hf_state.training.truncation import logits_at_targets
@@ -55,29 +56,29 @@ def sample_rows(base: Any, count: int, length: int) -> list[Row]:
 class Retainer:
     """The loss of one `Retention` on its rows, which are taken in turn."""
 
-    def __init__(self, spec: Retention, model: Any, base: Any, rows: list[Row]) -> None:
-        self.spec, self.model, self.base = spec, model, base
+    def __init__(self, spec: Retention, base: Any, rows: list[Row]) -> None:
+        self.spec, self.base = spec, base
         self.rows = [row for row in rows if len(row["input_ids"]) > 1]
         if not self.rows:
             raise ValueError("The text for retention has no row of two tokens or more.")
         self._recorded: dict[int, Activations] = {}
 
-    def loss(self, turn: int, **options: Any) -> Tensor:
+    def loss(self, model: Any, turn: int, **options: Any) -> Tensor:
         size = self.spec.batch_size
         chosen = [row % len(self.rows) for row in range(turn * size, (turn + 1) * size)]
         if self.spec.loss == "write":
-            return torch.stack([self._write(index) for index in chosen]).mean()
+            return torch.stack([self._write(model, index) for index in chosen]).mean()
         batch = collate([self.rows[index] for index in chosen], "next_token")
-        batch = {name: column.to(self.model.device) for name, column in batch.items()}
+        batch = {name: column.to(model.device) for name, column in batch.items()}
         with torch.no_grad():
             target = logits_at_targets(self.base, batch)[0].log_softmax(dim=-1)
-        logits, labels = logits_at_targets(self.model, batch, **options)
+        logits, labels = logits_at_targets(model, batch, **options)
         terms = F.kl_div(logits.log_softmax(dim=-1), target, log_target=True, reduction="none")
         counted = terms.sum(dim=-1)[labels != IGNORED]
         return counted.sum() / max(1, len(counted))
 
-    def _write(self, index: int) -> Tensor:
-        ids = self.rows[index]["input_ids"][None].to(self.model.device)
+    def _write(self, model: Any, index: int) -> Tensor:
+        ids = self.rows[index]["input_ids"][None].to(model.device)
         if index not in self._recorded:
-            self._recorded[index] = record(self.base, ids, mix_sites(self.model))
-        return write_loss(self.model, ids, self._recorded[index])
+            self._recorded[index] = record(self.base, ids, mix_sites(model))
+        return write_loss(model, ids, self._recorded[index])

@@ -1,19 +1,19 @@
 """A user's dataset as the rows that a stage reads, in an order fixed by the seed alone."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
+from hf_state.labels import IGNORED
 from hf_state.retrofit.pause import Pause
 
-IGNORED = -100
 Row = dict[str, Tensor]
 """`input_ids [T]`, and `labels [T]` or `state_labels [T, H]` unless every token is a target."""
 
@@ -41,12 +41,8 @@ class Rows(Dataset):
         thought: Sequence[int] = (),
         pause: Pause | None = None,
     ) -> None:
-        if isinstance(source, str | bytes) or not (
-            isinstance(source, Iterable) or hasattr(source, "__getitem__")
-        ):
+        if isinstance(source, str | bytes) or not hasattr(source, "__getitem__"):
             raise ValueError(f"A dataset is a sequence of rows, not {type(source).__name__}.")
-        if isinstance(source, IterableDataset) or not hasattr(source, "__len__"):
-            source = list(islice(source, count))
         if not len(source):
             raise ValueError("The dataset has no rows.")
         self.size, self._count, self._length, self._seed = len(source), count, length, seed

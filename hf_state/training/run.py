@@ -19,21 +19,18 @@ from hf_state.retrofit.graft import Gate
 from hf_state.retrofit.latent import Latent
 from hf_state.retrofit.pause import Pause
 from hf_state.training import checkpoints
+from hf_state.training.arguments import decisive, shards
+from hf_state.training.replicas import failing_together
 from hf_state.training.retention import Retainer, base_of, sample_rows
 from hf_state.training.rows import Row, Rows
+from hf_state.training.shared import last_checkpoint
 from hf_state.training.sites import mix_sites
-from hf_state.training.stage import Retention, Stage
+from hf_state.training.stage import Retention, Stage, ramp_at, retention_of
+from hf_state.training.streams import Stream, is_stream
 from hf_state.training.trainable import backbone_of, chosen_names, loops, trainable, trains_backbone
 from hf_state.training.trainer import StageTrainer
 
 _LABELS = {"next_token": "labels", "state": "state_labels", "soft_state": "state_labels"}
-# The arguments that decide the weights, and so must be the same when a run resumes.
-_DECISIVE = (
-    *("seed", "data_seed", "world_size", "gradient_accumulation_steps", "bf16", "fp16"),
-    *("learning_rate", "per_device_train_batch_size", "weight_decay", "max_grad_norm"),
-    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "neftune_noise_alpha"),
-    *("optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"),
-)
 _HASHED_ROWS = 4096
 
 
@@ -53,32 +50,35 @@ class Run:
         self.arguments = [_stage_arguments(args, stage, n) for n, stage in enumerate(stages, 1)]
         for stage in stages:
             _check_stage(model, stage)
-            if stage._retention and stage._retention.dataset:
-                _entry(dataset, stage._retention.dataset)
-        self.rows = [self._stage_rows(index) for index in range(len(stages))]
-        self.found = [checkpoints.last_checkpoint(Path(a.output_dir)) for a in self.arguments]
+        self.streams: dict[str, Stream] = {}
+        self.rows: list[Rows] = []
+        self.retained: dict[Retention, Rows] = {}
+        for index, stage in enumerate(stages):
+            self.rows.append(self._stage_rows(index))
+            if (spec := retention_of(stage)) and spec.dataset and spec not in self.retained:
+                self.retained[spec] = self._retained_rows(spec)
         self.records = self._records()
-        for found, record in zip(self.found, self.records, strict=True):
-            if found:
-                checkpoints.require_same_run(found.folder, record)
+        self.found = list(map(last_checkpoint, self.arguments, self.records))
         self.samples: dict[tuple[int, int], list[Row]] = {}
 
     def __call__(self) -> None:
         model, base = self.model, None
-        if retained := [index for index, stage in enumerate(self.stages) if stage._retention]:
+        if retained := [index for index, stage in enumerate(self.stages) if retention_of(stage)]:
             until = self.stages[: retained[-1] + 1]
             changes = any(stage.lora_rank or trains_backbone(model, stage) for stage in until)
-            base = base_of(model, own_weights=changes).to(self.args.device)
+            # Under FSDP the model's own weights wait on the CPU.
+            base = base_of(model, own_weights=changes or shards(self.args)).to(self.args.device)
         for index, (stage, found) in enumerate(zip(self.stages, self.found, strict=True)):
             finished = found is not None and found.step == stage.steps
             if found and self.args.should_save:
                 print(f"Stage {index + 1} resumes from {found.folder}.", file=sys.stderr)
-            retainer = None if finished else self._retainer(stage._retention, base)
+            retainer = None if finished else self._retainer(retention_of(stage), base)
             dropout, args = trains_backbone(model, stage), self.arguments[index]
             set_seed(args.seed)
             with trainable(model, stage), _undoing_trainer(model):
                 if found and finished:
-                    checkpoints.load(model, found.folder)
+                    with failing_together(args):  # nor may one delete what another still reads
+                        checkpoints.load(model, found.folder)
                     continue
                 trainer = StageTrainer(
                     model,
@@ -91,23 +91,24 @@ class Run:
                     callbacks=self.callbacks,
                 )
                 trainer.train(found and str(found.folder))
-                trainer.require_finite("update", trainer.trained)
             # A later stage's checkpoints would not follow from this one's, once it is resumed.
             if (step := trainer.state.global_step) < stage.steps:
                 raise InterruptedError(
                     f"Stage {index + 1} was stopped after step {step} of {stage.steps}. Make the "
                     "same call with a freshly loaded model to resume from its last checkpoint."
                 )
+        model.to(self.args.device)
 
     def _stage_rows(self, index: int) -> Rows:
         stage, args = self.stages[index], self.arguments[index]
-        per_step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        per_step = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        per_step *= args.world_size
         latent, steps = _graft(self.model, Latent), stage.latent_steps
         return Rows(
-            _entry(self.dataset, stage.dataset),
+            self._source(stage.dataset, stage.steps * per_step),
             stage.steps * per_step,
             labels=_LABELS.get(stage.loss),
-            length=lambda row: stage._at(stage.length, row // per_step),
+            length=lambda row: ramp_at(stage, stage.length, row // per_step),
             tokenizer=self.tokenizer,
             seed=(self._data_seed, index + 1),
             thought=() if steps is None else latent.thought(steps),
@@ -118,16 +119,16 @@ class Run:
         if spec is None:
             return None
         if spec.dataset is not None:
-            drawn = self._retained_rows(spec)
-            return Retainer(spec, self.model, base.eval(), [drawn[i] for i in range(len(drawn))])
+            drawn = self.retained[spec]
+            return Retainer(spec, base.eval(), [drawn[i] for i in range(len(drawn))])
         if (shape := (spec.num_rows, spec.length)) not in self.samples:
             set_seed(self._data_seed)
             self.samples[shape] = sample_rows(base, *shape)
-        return Retainer(spec, self.model, base.eval(), self.samples[shape])
+        return Retainer(spec, base.eval(), self.samples[shape])
 
     def _retained_rows(self, spec: Retention) -> Rows:
         return Rows(
-            _entry(self.dataset, spec.dataset),
+            self._source(spec.dataset, spec.num_rows),
             spec.num_rows,
             labels="labels",
             length=lambda _: spec.length,
@@ -135,16 +136,25 @@ class Run:
             seed=(self._data_seed, 0),
         )
 
+    def _source(self, name: str | None, count: int) -> Any:
+        """A dataset, or the next `count` rows of a stream."""
+        if not is_stream(source := _entry(self.dataset, name)):
+            return source
+        if (name := name or "train") not in self.streams:
+            self.streams[name] = Stream(source)
+        return self.streams[name].take(count)
+
     @property
     def _data_seed(self) -> int:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
     def _records(self) -> list[dict[str, Any]]:
         """For each stage, what decides the weights up to its end."""
-        on_disk, data = self.args.save_strategy != "no" or any(self.found), []
+        earlier = (checkpoints.last_checkpoint(Path(args.output_dir)) for args in self.arguments)
+        on_disk, data = self.args.save_strategy != "no" or any(earlier), []
         for stage, rows in zip(self.stages, self.rows, strict=True):
-            spec = stage._retention
-            retained = [self._retained_rows(spec)] if spec and spec.dataset else []
+            spec = retention_of(stage)
+            retained = [self.retained[spec]] if spec in self.retained else []
             data.append(
                 [_digest(part, _HASHED_ROWS if on_disk else 16) for part in (rows, *retained)]
             )
@@ -157,7 +167,7 @@ class Run:
             else None,
             "grafts": grafts,
             "window": getattr(self.model.config, "window", None),
-            **{name: getattr(self.args, name) for name in _DECISIVE},
+            **decisive(self.args),
         }
         stages = [stage.to_dict() for stage in self.stages]
         return [{**shared, "stages": stages[:n], "data": data[:n]} for n in range(1, len(data) + 1)]
@@ -197,8 +207,8 @@ def _check_stage(model: Any, stage: Stage) -> None:
         )
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
     bounded = limit and not getattr(model.config, "windowed", False)
-    sampled = stage._retention if stage._retention and not stage._retention.dataset else None
-    if bounded and sampled and sampled.length > limit:
+    retention = retention_of(stage)
+    if bounded and retention and not retention.dataset and retention.length > limit:
         raise ValueError(f"Retention.length is above the model's {limit} positions; lower it.")
     if (stage.passes or stage.gradient_passes) and not loops(model):
         raise ValueError("Stage.passes and Stage.gradient_passes need a Loop among the grafts.")
@@ -211,7 +221,7 @@ def _check_stage(model: Any, stage: Stage) -> None:
         raise ValueError("Stage.segment_length does not support a Pause, whose loss spans cuts.")
     if stage.loss == "attention" and not mix_sites(model, replacing=True):
         raise ValueError("The attention loss needs a Mix with replace_attention=True.")
-    if stage._retention and stage._retention.loss == "write" and not mix_sites(model):
+    if retention and retention.loss == "write" and not mix_sites(model):
         raise ValueError("Retention by the size of writes needs a Mix among the grafts.")
     if stage.segment_length and not isinstance(model, SavedModel):
         raise ValueError(
@@ -238,12 +248,14 @@ def _undoing_trainer(model: Any) -> Iterator[None]:
     """Trainer turns the cache off and checkpointing on, and wraps `forward` for autocast."""
     use_cache = getattr(model.config, "use_cache", True)
     checkpointing = model.is_activation_checkpointing
-    wrapped = "_original_forward" in vars(model)
+    prepared = "_is_accelerate_prepared" in vars(model)
     try:
         yield
     finally:
         model.config.use_cache = use_cache
         if model.is_activation_checkpointing and not checkpointing:
             model.activation_checkpointing_disable()
-        if not wrapped and vars(model).pop("_original_forward", None):
-            del model.forward
+        if not prepared:
+            vars(model).pop("_is_accelerate_prepared", None)  # or no later Trainer would wrap it
+            if vars(model).pop("_original_forward", None):
+                del model.forward

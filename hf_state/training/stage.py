@@ -55,6 +55,7 @@ class Stage(Spec):
             by the soft rule; or "attention", the output of the attention that a `Mix` replaces.
         dataset: The entry to read, when `train` is given a dict of datasets.
         trains: "grafts", "all", or patterns of parameter names such as `["*.write_proj.*"]`.
+            The backbone's dropout is off unless its own weights train.
         frozen: Patterns of parameter names to leave out of `trains`.
         lora_rank: Also train a LoRA of this rank on the backbone, merged when the stage ends.
         learning_rate: In place of the one in the `TrainingArguments`.
@@ -63,7 +64,8 @@ class Stage(Spec):
         segment_length: Feed a row this many tokens at a time, carrying its state.
         horizon: How many segments the gradient of a token's loss reaches, counting its own.
         passes: How often each `Loop` runs. A pair grows evenly from one to the other.
-        gradient_passes: Only this many of a loop's last passes get gradients.
+        gradient_passes: Only this many of a loop's last passes get gradients. What earlier ones
+            add counts as a constant, so layers below the loop still get theirs.
         latent_steps: A thought of `Latent` this long replaces as many of each row's `steps`.
         retention: The weight of the default `Retention`, or one with other options.
     """
@@ -120,19 +122,20 @@ class Stage(Spec):
     def from_dict(cls, saved: dict[str, Any]) -> "Stage":
         return super().from_dict({"type": cls.kind, **saved})
 
-    def _at(self, ramp: Ramp | None, step: int) -> int | None:
-        """A ramp's value at a step, counted from 0. Each value gets an equal share of the steps."""
-        if not isinstance(ramp, tuple):
-            return ramp
-        first, last = ramp
-        gone = min((abs(last - first) + 1) * step // max(1, self.steps - 1), abs(last - first))
-        return first + gone if last >= first else first - gone
 
-    @property
-    def _retention(self) -> Retention | None:
-        given = self.retention
-        retention = given if isinstance(given, Retention) else Retention(weight=given)
-        return retention if retention.weight else None
+def ramp_at(stage: Stage, ramp: Ramp | None, step: int) -> int | None:
+    """A ramp's value at a step, counted from 0. Each value gets an equal share of the steps."""
+    if not isinstance(ramp, tuple):
+        return ramp
+    first, last = ramp
+    gone = min((abs(last - first) + 1) * step // max(1, stage.steps - 1), abs(last - first))
+    return first + gone if last >= first else first - gone
+
+
+def retention_of(stage: Stage) -> Retention | None:
+    given = stage.retention
+    retention = given if isinstance(given, Retention) else Retention(weight=given)
+    return retention if retention.weight else None
 
 
 Retention.register(Retention.kind)

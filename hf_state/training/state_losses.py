@@ -1,18 +1,19 @@
 """Losses that tie the heads of a model's NFSMs to labels of the state itself."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from hf_state.labels import IGNORED
 from hf_state.mixers.base import take_columns
 from hf_state.mixers.nfsm import NFSMMixer
 from hf_state.retrofit.mix import MixGraft, MixSite
 from hf_state.retrofit.model import RetrofitModel
 
-UNKNOWN = -100
 _LOG_ZERO = -1e9  # finite, since the gradient of a logsumexp of nothing but -inf is NaN
 
 
@@ -42,7 +43,7 @@ def state_loss(
     inputs = _mixer_inputs(model, input_ids, attention_mask)
     _check_labels(state_labels, input_ids, [size for mixer in inputs for size in mixer.sizes])
     if mask is not None:
-        state_labels = state_labels.masked_fill(~mask[..., None], UNKNOWN)
+        state_labels = state_labels.masked_fill(~mask[..., None], IGNORED)
 
     losses = []
     parts = state_labels.long().split([len(mixer.sizes) for mixer in inputs], dim=-1)
@@ -54,7 +55,7 @@ def state_loss(
             logits, labels = take_columns(logits, order), take_columns(labels, order)
         losses.append(_RULES[rule](mixer, logits, labels))
     counted = torch.cat(losses)
-    if not len(counted) and (state_labels != UNKNOWN).any():
+    if not len(counted) and (state_labels != IGNORED).any():
         raise ValueError(
             "Teacher forcing needs state labels on neighbouring tokens, and this batch has none; "
             "use the soft rule."
@@ -66,7 +67,7 @@ def teacher_forced(mixer: NFSMMixer, logits: Tensor, labels: Tensor) -> Tensor:
     """`-log softmax(θ_t[label_{t-1}, :])[label_t]`, wherever both labels are known."""
     previous = F.pad(labels[:, :-1], (0, 0, 1, 0))
     rows = mixer.rows(logits, previous.clamp(min=0))
-    return _surprise(rows.log_softmax(dim=-1), labels)[(labels != UNKNOWN) & (previous != UNKNOWN)]
+    return _surprise(rows.log_softmax(dim=-1), labels)[(labels != IGNORED) & (previous != IGNORED)]
 
 
 def soft(mixer: NFSMMixer, logits: Tensor, labels: Tensor) -> Tensor:
@@ -80,7 +81,7 @@ def soft(mixer: NFSMMixer, logits: Tensor, labels: Tensor) -> Tensor:
     beliefs = [F.pad(logits.new_zeros(1), (0, width - 1), value=_LOG_ZERO)]
     for table in torch.stack(tables, dim=2).unbind(dim=1):
         beliefs.append((beliefs[-1][..., None] + table).logsumexp(dim=-2))
-    return _surprise(torch.stack(beliefs[1:], dim=1), labels)[labels != UNKNOWN]
+    return _surprise(torch.stack(beliefs[1:], dim=1), labels)[labels != IGNORED]
 
 
 _RULES = {"teacher": teacher_forced, "soft": soft}
@@ -130,7 +131,10 @@ def _recorded_inputs(
             hooks.enter_context(hook)
         trunk = model.get_base_model() if hasattr(model, "peft_config") else model
         positions = None if attention_mask is None else (attention_mask.cumsum(1) - 1).clamp(min=0)
-        trunk.base_model(input_ids=input_ids, attention_mask=attention_mask, position_ids=positions)
+        # A retrofit's `base_model` refuses to leave out its grafts' losses, as is wanted here.
+        grafted = isinstance(trunk, RetrofitModel)
+        decode = partial(RetrofitModel.forward, trunk) if grafted else trunk.base_model
+        decode(input_ids=input_ids, attention_mask=attention_mask, position_ids=positions)
     inputs = {mixer: torch.cat(seen, dim=1) for mixer, seen in pieces.items()}
     if any(x.shape[:2] != input_ids.shape for x in inputs.values()):
         raise ValueError("State labels cannot train an NFSM that a Loop or Recirculate repeats.")
@@ -145,9 +149,9 @@ def _check_labels(labels: Tensor, input_ids: Tensor, sizes: list[int]) -> None:
             f"head, not {labels.dtype} of shape {tuple(labels.shape)}."
         )
     limits = torch.tensor(sizes, device=labels.device)
-    outside = (labels != UNKNOWN) & ((labels < 0) | (labels >= limits))
+    outside = (labels != IGNORED) & ((labels < 0) | (labels >= limits))
     for row, position, head in outside.nonzero()[:1].tolist():
         raise ValueError(
             f"Head {head} has states 0 to {sizes[head] - 1}, but its label is "
-            f"{int(labels[row, position, head])}; use {UNKNOWN} where the state is unknown."
+            f"{int(labels[row, position, head])}; use {IGNORED} where the state is unknown."
         )

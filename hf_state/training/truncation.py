@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import Cache, DynamicCache
 
+from hf_state.labels import IGNORED
 from hf_state.retrofit.heads import RetrofitForCausalLM
-from hf_state.training.rows import IGNORED
 
 
 @dataclass

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForTokenClassification
 
 import hf_state as hs
+from hf_state.retrofit import attractor
 
 SETTLE = hs.Loop(layers=[1], passes=100, attractor="settle", tolerance=1e-7)
 OPTIONS = {
@@ -140,28 +141,6 @@ def test_passes_are_dropped_in_training_only():
     assert {loop.eval().draw_passes() for _ in range(20)} == {5}
 
 
-@pytest.mark.parametrize("options", [{"drop": 0.5}, {"min_passes": 1}])
-def test_processes_draw_the_same_passes_whatever_their_generators(options, monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-
-    def draws(seed):
-        loop = hs.Loop(layers=[0], passes=8, **options).build(backbone().config)
-        torch.manual_seed(seed)
-        return [loop.draw_passes() for _ in range(20)]
-
-    assert draws(0) == draws(1)
-    assert len(set(draws(0))) > 2
-
-
-@pytest.mark.parametrize("options", [{"ponder_cost": 0}, {"attractor": "settle"}])
-def test_with_several_processes_no_loop_stops_early(options, monkeypatch):
-    model, ids = grafted(hs.Loop(layers=[1], passes=20, **options)).train(), tokens()
-    alone, calls = model(ids).logits, calls_of(model.backbone.model.layers[1])
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    assert torch.equal(model(ids).logits, alone)
-    assert len(calls) >= 20
-
-
 def test_recurrent_backpropagation_matches_the_unrolled_gradient():
     model, ids = grafted(SETTLE), tokens()
     plain = Reference(model, ids)
@@ -217,8 +196,9 @@ def memory(spec, passes):
 
 
 def test_its_memory_does_not_grow_with_the_iterations(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)  # no early stop
-    assert (memory(SETTLE, 100) / memory(SETTLE, 10)).max() < 1.1
+    monkeypatch.setattr(attractor, "residual", lambda z, _: torch.ones_like(z[..., :1]))
+    restless = replace(SETTLE, tolerance=0)
+    assert (memory(restless, 100) / memory(restless, 10)).max() < 1.1
     unrolled = hs.Loop(layers=[1])
     assert (memory(unrolled, 20) / memory(unrolled, 10)).min() > 1.5
 

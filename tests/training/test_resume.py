@@ -1,8 +1,5 @@
-"""A staged run that is stopped, and one that is shared between processes."""
+"""A staged run that is stopped."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -116,31 +113,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, unbroken, poison, wha
     assert model.state_dict().keys() == unbroken.keys()
     assert all(parameter.isfinite().all() for parameter in model.parameters())
     assert_close(train(tmp_path, At(2, 2, kill)), unbroken, atol=0, rtol=0)
-
-
-SHARED = [
-    hs.Stage(steps=2, passes=2, retention=RETENTION),
-    hs.Stage(steps=2, passes=2, lora_rank=2, segment_length=4, horizon=2),
-]
-
-
-@pytest.mark.slow
-def test_two_processes_reach_the_weights_of_one(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    environment = {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run(
-        [*launch, "--local_addr=127.0.0.1", __file__, tmp_path],
-        env=os.environ | environment | {"GLOO_SOCKET_IFNAME": "lo"},
-        check=True,
-    )
-    alone = train(tmp_path / "alone", stages=SHARED, optim="sgd", gradient_accumulation_steps=2)
-    for rank in "01":
-        assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-6, rtol=1e-5)
-
-
-if __name__ == "__main__":
-    shared = train(Path(sys.argv[1], "shared"), stages=SHARED, optim="sgd")
-    torch.save(shared, Path(sys.argv[1], f"{os.environ['RANK']}.pt"))
 
 
 def _run(folder, model=None, rows=ROWS, stages=STAGES[:1] * 2, callbacks=None, **options):

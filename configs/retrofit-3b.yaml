@@ -1,0 +1,31 @@
+# SmolLM3-3B with a window and delta-rule mixers, on books, for 8 GPUs. Not yet run.
+#
+#   torchrun --nproc_per_node 8 --no-python hf-state train retrofit-3b --output_dir runs/3b
+#
+# It has been checked only on the meta device, and its rates are untuned. It has 3,075,098,624
+# parameters in its base and 54,731,328 in its grafts, and is meant for GPUs of 80 GB.
+recipe: retrofit
+base: HuggingFaceTB/SmolLM3-3B
+text: emozilla/pg19
+eval_text: emozilla/pg19
+max_characters: 2000000000
+window: 1024
+grafts:
+  - type: mix
+    mixer: {type: delta_product, num_heads: 8, head_dim: 128, num_householder: 2}
+    layers: [11, 17, 23, 29]
+    width: 1024
+# 16 rows a step: 66M tokens for the grafts, and then 393M for all the weights.
+stages:
+  - {steps: 1000, length: 4097, learning_rate: 0.001}
+  - {steps: 3000, length: 8193, learning_rate: 0.00002, trains: all, segment_length: 2048, horizon: 2}
+training:
+  per_device_train_batch_size: 1
+  gradient_accumulation_steps: 2
+  bf16: true
+  fsdp: true
+  activation_checkpointing: true
+  warmup_steps: 100
+  save_steps: 250
+eval_rows: 64
+eval_length: 16385

@@ -1,0 +1,131 @@
+"""Keeping processes in step when their rows make them run different layers.
+
+FSDP2 communicates at every call of a sharded layer, and both it and DDP expect all processes to
+reach the same parameters. But how often a layer runs here, and whether a gate is used at all, may
+follow from a row's length or content. So communication moves to the edges: the weights are gathered
+once before any layer runs, and the gradients are reduced once after the last.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.autograd import Variable
+
+Key = TypeVar("Key")
+_managed = ContextVar("managed", default=False)
+
+
+@contextmanager
+def managed() -> Iterator[None]:
+    """Within this the caller keeps the processes in step, and no model communicates."""
+    token = _managed.set(True)
+    try:
+        yield
+    finally:
+        _managed.reset(token)
+
+
+def in_step(
+    model: nn.Module, run: Callable[[], dict[Key, Tensor]], *, repeats: bool
+) -> dict[Key, Tensor]:
+    """The states that `run` gets from the model's layers, at no risk to the other processes.
+
+    Args:
+        repeats: Whether a layer may run more than once. If not, FSDP2 gathers one at a time.
+    """
+    if not _among_others():
+        return run()
+    units = Units(model)
+    if repeats:
+        units.gather()
+    else:
+        units.reduce_unused()
+    with managed():
+        states = run()
+    if not any(state.requires_grad for state in states.values()):
+        if repeats:
+            units.release()
+        return states
+    sharded = set() if repeats else {id(p) for unit in units.inner for p in unit.parameters()}
+    whole = [p for p in model.parameters() if p.requires_grad and id(p) not in sharded]
+    joined = _Backward.apply(units if repeats else None, len(states), *states.values(), *whole)
+    return dict(zip(states, joined, strict=True))
+
+
+def agreed(draw: int, module: nn.Module) -> int:
+    """The first process's `draw`, if DDP or FSDP2 is running `module`."""
+    if not _among_others() or not (
+        nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+        or getattr(module, "_is_fsdp_managed_module", False)
+    ):
+        return draw
+    shared = [draw]
+    distributed.broadcast_object_list(shared)
+    return shared[0]
+
+
+def _among_others() -> bool:
+    running = distributed.is_available() and distributed.is_initialized()
+    return running and not torch.compiler.is_compiling() and not _managed.get()
+
+
+class Units:
+    """The parts of a model that `fully_shard` was applied to. There may be none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        from torch.distributed.fsdp import FSDPModule
+
+        self.all: list[Any] = [part for part in model.modules() if isinstance(part, FSDPModule)]
+        self.inner = [unit for unit in self.all if unit is not model]
+
+    def gather(self) -> None:
+        """Make the weights whole. Until `reduce` or `release`, no call of a layer communicates."""
+        self._defer(True)
+        for unit in self.all:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+
+    def reduce(self) -> None:
+        """Average the gradients, which every process must have for the same weights, and shard."""
+        self._defer(False)
+        # FSDP2 offers this only as the end of a backward pass. torch's pipelines call it too.
+        states = (unit._get_fsdp_state() for unit in self.all)
+        for state in {id(state._state_ctx): state for state in states}.values():
+            state._root_post_backward_final_callback()
+
+    def release(self) -> None:
+        """Shard again, with no gradients. The model's own weights stay whole for its head."""
+        self._defer(False)
+        for unit in self.inner:
+            unit.reshard()
+
+    def reduce_unused(self) -> None:
+        for unit in self.all:
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
+
+    def _defer(self, deferred: bool) -> None:
+        for unit in self.all:
+            unit.set_requires_gradient_sync(not deferred, recurse=False)
+            unit.set_reshard_after_backward(not deferred, recurse=False)
+
+
+class _Backward(torch.autograd.Function):
+    """The identity on states. Its backward pass comes before any layer's, and reaches every weight
+    with a zero, so that all processes have the same gradients to reduce."""
+
+    @staticmethod
+    def forward(ctx: Any, units: Units | None, count: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.units, ctx.weights = units, tensors[count:]
+        ctx.set_materialize_grads(False)
+        return tuple(state.clone() for state in tensors[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.units is not None and ctx.units.all:
+            ctx.units.gather()  # another call's backward pass may have sharded them since
+            Variable._execution_engine.queue_callback(ctx.units.reduce)
+        return None, None, *grads, *(w.new_zeros(()).expand(w.shape) for w in ctx.weights)

@@ -1,0 +1,91 @@
+"""Rows of tokens to train a language model on: from a text in memory, or from a stream."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
+
+from hf_state.tasks.text import stream_rows
+
+_DOCUMENTS_AT_ONCE = 2048  # they are tokenised together, and their rows are shuffled together
+
+
+class Windows(Dataset):
+    """Every `stride`-th run of `length` tokens."""
+
+    def __init__(self, purpose: str, tokens: Tensor, length: int, *, stride: int) -> None:
+        if len(tokens) < length:
+            raise ValueError(
+                f"The {purpose} text has {len(tokens)} tokens, fewer than one row of {length}; "
+                "give more text, or lower --length."
+            )
+        self.rows = tokens.unfold(0, length, stride)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        return _labelled(self.rows[index])
+
+
+def documents(source: str, separator: str) -> Iterator[str]:
+    return (row["text"] + separator for row in stream_rows(source, split="train", prompts=False))
+
+
+def leading(texts: Iterator[str], characters: float) -> list[str]:
+    """Take from `texts` until there are this many `characters`."""
+    taken = []
+    while characters > 0 and (text := next(texts, None)) is not None:
+        taken.append(text)
+        characters -= len(text)
+    return taken
+
+
+@dataclass(kw_only=True, eq=False)
+class StreamedRows(IterableDataset):
+    """One process's share of the documents, joined and cut into rows, over and over.
+
+    Attributes:
+        skip: The documents at the start that are held out.
+        process: This one's index, and how many there are.
+    """
+
+    source: str
+    separator: str
+    skip: int
+    tokenizer: Any
+    length: int
+    seed: int
+    process: tuple[int, int]
+
+    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+        index, readers = self.process
+        if worker := get_worker_info():
+            index, readers = index + readers * worker.id, readers * worker.num_workers
+        for turn in count():
+            share = islice(documents(self.source, self.separator), self.skip + index, None, readers)
+            rows = self._rows(share, np.random.default_rng([self.seed, index, turn]))
+            if (first := next(rows, None)) is None:
+                raise ValueError(
+                    f"{self.source} is too short to give each process a row of {self.length} "
+                    "tokens; give more documents, or drop --stream."
+                )
+            yield from map(_labelled, chain([first], rows))
+
+    def _rows(self, texts: Iterator[str], random: np.random.Generator) -> Iterator[Tensor]:
+        spare = torch.zeros(0, dtype=torch.long)
+        while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
+            encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]
+            tokens = torch.cat([spare, *(torch.tensor(ids, dtype=torch.long) for ids in encoded)])
+            used = len(tokens) - len(tokens) % self.length
+            rows, spare = tokens[:used].view(-1, self.length), tokens[used:]
+            yield from rows[random.permutation(len(rows))]
+
+
+def _labelled(ids: Tensor) -> dict[str, Tensor]:
+    return {"input_ids": ids, "labels": ids}
