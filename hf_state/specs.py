@@ -9,7 +9,10 @@ from huggingface_hub.dataclasses import type_validator
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """Options of one part. Each family of parts keeps a `registry` of its members by `kind`."""
+    """Options of one part. Each family of parts keeps a `registry` of its members by `kind`.
+
+    Of a member, only its fields, `build` and `to_dict` are public.
+    """
 
     kind: ClassVar[str]
     registry: ClassVar[dict[str, Any]]
@@ -78,7 +81,7 @@ class Spec:
         if not isinstance(kind, str) or kind not in cls.registry:
             raise ValueError(
                 f"Unknown type {kind!r}; choose from {', '.join(sorted(cls.registry))}, "
-                "or first import the code that registers it."
+                "first import the code that registers it, or upgrade hf_state."
             )
         member = cls.registry[kind]
         known = {field.name: field for field in fields(member)}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_state.atomic import replacing_file
 from hf_state.recipes import story_report
 from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.saved import check_writable, load_classifier, load_story, load_target
@@ -55,7 +56,8 @@ def evaluate_model(
         print(dumps(report, indent=2) if json else story_report.table(report))
         if plot is not None:
             chance = 1 / len(teller.grammar.things)
-            plot_answers({title: report["by_length"]}, chance=chance).savefig(plot)
+            with replacing_file(plot) as draft:
+                plot_answers({title: report["by_length"]}, chance=chance).savefig(draft)
         return 0
     model, tokenizer = load_classifier(folder)
     if task is not None and is_table(task):
@@ -72,7 +74,8 @@ def evaluate_model(
         )
     print(dumps(report, indent=2) if json else _table(report))
     if plot is not None:
-        plot_lengths(report, title=title).savefig(plot)
+        with replacing_file(plot) as draft:
+            plot_lengths(report, title=title).savefig(draft)
     return 0
 
 

@@ -6,8 +6,7 @@ from typing import Any
 from hf_state.lens.frame import LexFrame
 from hf_state.lens.peers import JacobianLens, LinearProbe, LogitLens
 from hf_state.lens.subject import Subject
-from hf_state.recipes.retrofit import load_base
-from hf_state.recipes.saved import check_writable
+from hf_state.recipes.saved import check_writable, load_base
 from hf_state.tasks.text import read_text
 
 CALIBRATION_CHARACTERS = 140_000  # about the paper's 256 rows of 128 tokens
@@ -42,7 +41,7 @@ def show_lens(
     if frame is not None and calibration is not None and not compare:
         raise ValueError("A saved --frame needs no --calibration; give one of them.")
     texts = None if calibration is None else [read_calibration(calibration)]
-    network, tokenizer = load_language_model(model)
+    network, tokenizer = load_base(model)
     tokens = Subject(network, tokenizer).tokens(text)  # a mistake here should not wait for the fit
     if frame is None:
         lexframe = LexFrame.fit(network, tokenizer, texts)
@@ -57,11 +56,3 @@ def show_lens(
 
 def read_calibration(source: str, max_characters: int = CALIBRATION_CHARACTERS) -> str:
     return read_text(source, split="train", separator="\n", max_characters=max_characters)
-
-
-def load_language_model(name: str) -> tuple[Any, Any]:
-    model, tokenizer = load_base(name)
-    # transformers would give a classifier a language-model head of random numbers.
-    if any(kind.endswith("Classification") for kind in model.config.architectures or ()):
-        raise ValueError(f"{name} holds a classifier, and a lens reads causal language models.")
-    return model, tokenizer

@@ -1,15 +1,18 @@
 """Saving into a user's folder: checked before the work, and written all at once after it."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from hf_state.hub.cards import write_card as write_card
+from hf_state.atomic import matching, replacing
 from hf_state.models.folders import CARD, MODEL_FILES, RESULTS, TOKENIZER_FILES
 
-_MODEL_FILES = (*MODEL_FILES, *TOKENIZER_FILES, CARD, RESULTS)
+RESULTS_VERSION = 1
+_RUN_FILES = (*MODEL_FILES, *TOKENIZER_FILES, CARD, RESULTS)
 
 
 def check_output_dir(folder: Path, overwrite: bool) -> None:
@@ -17,7 +20,7 @@ def check_output_dir(folder: Path, overwrite: bool) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is not a folder; choose another --output_dir.")
-    if (taken := _model_files(folder)) and not overwrite:
+    if (taken := matching(folder, _RUN_FILES)) and not overwrite:
         held = "a model" if (folder / "config.json").exists() else taken[0].name
         raise FileExistsError(
             f"{folder} already holds {held}; choose another --output_dir, or pass --overwrite."
@@ -36,36 +39,21 @@ def saving(folder: Path, overwrite: bool) -> Iterator[Path]:
 
     Any failure leaves the previous model as it was. Files that are no part of a model stay.
     """
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        old.mkdir()
-        yield new
-        names = sorted(path.name for path in new.iterdir())
-        taken = {*_model_files(folder), *filter(os.path.lexists, map(folder.joinpath, names))}
-        if taken and not overwrite:
+    with replacing(folder, _RUN_FILES) as draft:
+        yield draft
+        namesakes = filter(os.path.lexists, (folder / path.name for path in draft.iterdir()))
+        if (taken := [*matching(folder, _RUN_FILES), *namesakes]) and not overwrite:
             # Another run has finished here since the check, and both results are worth keeping.
-            spare = new.replace(tempfile.mkdtemp(dir=folder, prefix="model-"))
+            spare = draft.replace(tempfile.mkdtemp(dir=folder, prefix="model-"))
             raise FileExistsError(f"{min(taken)} is in the way, so the model was saved in {spare}.")
-        moves = [(path, old / path.name) for path in taken]
-        moves += [(new / name, folder / name) for name in names]
-        with ExitStack() as undo:
-            for source, destination in moves:
-                undo.callback(_move_back, source, destination)
-                source.replace(destination)
-            undo.pop_all()
+
+
+def write_results(folder: Path, results: dict[str, Any]) -> None:
+    """A run's settings and measurements, as results.json in the folder that `saving` gives."""
+    text = json.dumps({"format_version": RESULTS_VERSION, **results}, indent=2)
+    (folder / RESULTS).write_text(text + "\n", encoding="utf-8")
 
 
 def public_name(source: str) -> str:
     """A card may be published, so it leaves out the folders above a local file."""
     return Path(source).resolve().name if Path(source).exists() else source
-
-
-def _model_files(folder: Path) -> list[Path]:
-    return [path for pattern in _MODEL_FILES for path in folder.glob(pattern)]
-
-
-def _move_back(source: Path, destination: Path) -> None:
-    if not os.path.lexists(source):
-        destination.replace(source)

@@ -1,17 +1,12 @@
-"""Opening a saved model with its task, and claiming a file for a result."""
+"""Opening the model that a command names, and claiming a file for a result."""
 
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     AutoModelForTokenClassification,
-    AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -19,6 +14,7 @@ from transformers import (
 from transformers.utils import has_file, logging
 
 from hf_state.automata import Automaton
+from hf_state.models.loading import load_config, load_model, load_tokenizer
 from hf_state.tasks import load_task
 from hf_state.tasks.story import Grammar
 from hf_state.tasks.storyteller import Storyteller
@@ -34,9 +30,9 @@ def load_classifier(
             f"{folder} holds no token classifier or story model; `hf-state train nfsm` and "
             "`hf-state train retrofit-story` save them."
         )
-    model, tokenizer = _load_model(AutoModelForTokenClassification, folder, config), None
+    model, tokenizer = _load_model(AutoModelForTokenClassification, folder), None
     if not getattr(config, "symbols", None) and has_file(folder, "tokenizer_config.json"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = load_tokenizer(folder)
     return model, tokenizer
 
 
@@ -63,10 +59,16 @@ def load_story(folder: str, task: str | None) -> tuple[PreTrainedModel, Storytel
         grammar = Grammar.from_dict(story)
     except ValueError as error:
         raise ValueError(f"{folder}: The story in config.json is unusable. {error}") from None
-    if not has_file(folder, "tokenizer_config.json"):
-        raise FileNotFoundError(f"{folder} has no tokenizer; save its base's beside the model.")
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return _load_model(AutoModelForCausalLM, folder, config), Storyteller(grammar, tokenizer)
+    teller = Storyteller(grammar, load_tokenizer(folder))
+    return _load_model(AutoModelForCausalLM, folder), teller
+
+
+def load_base(name: str) -> tuple[Any, Any]:
+    """A causal LM in float32, where small updates are not rounded away, and its tokenizer."""
+    if any(kind.endswith("Classification") for kind in load_config(name).architectures or ()):
+        raise ValueError(f"{name} holds a classifier; give a causal language model.")
+    tokenizer = load_tokenizer(name)
+    return _load_model(AutoModelForCausalLM, name, dtype="float32"), tokenizer
 
 
 def check_writable(path: Path, overwrite: bool) -> None:
@@ -81,39 +83,12 @@ def check_writable(path: Path, overwrite: bool) -> None:
 
 
 def _load_config(folder: str) -> PreTrainedConfig:
-    path = Path(folder)
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise FileNotFoundError(f"{folder} holds no model: it has no config.json.")
-    # `runs/typo` is a mistyped folder if `runs` exists, and `owner/name` is otherwise a repo id.
-    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", folder) and not path.parent.exists()
-    if not path.is_dir() and not on_hub:
+    # Only a few old models on the Hub have no owner, and they are none of these.
+    if len(Path(folder).parts) == 1 and not Path(folder).is_dir():
         raise FileNotFoundError(f"There is no folder {folder}; give that of a saved model.")
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except (StrictDataclassError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder}: config.json is unusable. {error}") from None
-    except OSError as error:
-        if not path.is_dir():
-            raise FileNotFoundError(
-                f"There is no folder {folder}, and no such model could be fetched from the Hub."
-            ) from error
-        raise
+    return load_config(folder)
 
 
-def _load_model(auto_class: Any, folder: str, config: PreTrainedConfig) -> PreTrainedModel:
+def _load_model(auto_class: Any, folder: str, **options: Any) -> PreTrainedModel:
     logging.disable_progress_bar()
-    try:
-        model, report = auto_class.from_pretrained(
-            folder,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
-    except SafetensorError as error:
-        raise ValueError(f"{folder}: The weights are damaged ({error}); save them again.") from None
-    # transformers would fill these with random numbers.
-    if absent := {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}:
-        raise ValueError(f"{folder}: The weights do not fit config.json at {min(absent)}.")
-    return model
+    return load_model(auto_class, folder, **options)

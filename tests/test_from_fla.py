@@ -226,10 +226,10 @@ def test_leftover_and_misshapen_weights_are_refused_by_name(tmp_path, weights, n
     ("file", "content", "error", "message"),
     [
         ("config.json", '{"model_type": "gla"}', ValueError, "not 'gla'"),
-        ("config.json", "{", ValueError, "config.json is not UTF-8 JSON"),
+        ("config.json", "{", ValueError, "config.json is damaged.*not JSON"),
         ("config.json", "[]", ValueError, "one JSON object"),
         ("config.json", None, FileNotFoundError, "config.json"),
-        ("model.safetensors", "a pointer to a large file", OSError, "damaged"),
+        ("model.safetensors", "a pointer to a large file", ValueError, "damaged"),
         ("model.safetensors", None, FileNotFoundError, "safetensors only"),
     ],
 )

@@ -1,13 +1,14 @@
 """A frame's calibration on disk: one safetensors file, kept apart from the model."""
 
 import os
-import tempfile
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from transformers.utils import cached_file
 
+from hf_state.atomic import replacing_file
+from hf_state.formats import check_version, damaged, open_tensors
 from hf_state.lens.regression import Affine
 
 FILE_NAME = "lexframe.safetensors"
@@ -15,40 +16,36 @@ FORMAT_VERSION = 1
 
 
 def save_estimates(folder: Path, estimates: dict[str, Affine], fingerprint: str) -> None:
-    """Tensors are named `SITE/PART`. A failure leaves an earlier file as it was."""
+    """Tensors are named `SITE/PART`."""
     tensors = {
         f"{name}/{part}": tensor
         for name, estimate in estimates.items()
         for part, tensor in estimate._asdict().items()
     }
+    metadata = {"format_version": str(FORMAT_VERSION), "fingerprint": fingerprint}
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
-        metadata = {"format_version": str(FORMAT_VERSION), "fingerprint": fingerprint}
-        save_file(tensors, Path(scratch, FILE_NAME), metadata)
-        Path(scratch, FILE_NAME).replace(folder / FILE_NAME)
+    with replacing_file(folder / FILE_NAME) as draft:
+        save_file(tensors, draft, metadata)
 
 
-def load_estimates(folder: str | os.PathLike) -> tuple[dict[str, Affine], str]:
-    """The estimates and the fingerprint, from a folder or a repository on the Hub."""
+def load_estimates(folder: str | os.PathLike, **where: Any) -> tuple[dict[str, Affine], str]:
+    """The estimates and the fingerprint, from a folder or a repository on the Hub.
+
+    `where` is for the Hub: `revision`, `token`, `cache_dir` and `local_files_only`.
+    """
     if Path(folder).is_dir() or isinstance(folder, os.PathLike) or Path(folder).is_absolute():
-        path = str(Path(folder, FILE_NAME))
-        if not Path(path).is_file():
+        if not (path := Path(folder, FILE_NAME)).is_file():
             raise FileNotFoundError(f"{folder} holds no LexFrame: it has no {FILE_NAME}.")
     else:
-        path = str(cached_file(folder, FILE_NAME))
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-                raise ValueError(
-                    f"{path} has format version {version}, and this release of hf_state reads up "
-                    f"to {FORMAT_VERSION}. Upgrade hf_state to load it."
-                )
-            names = {key.rpartition("/")[0] for key in file.keys()}  # noqa: SIM118
-            estimates = {
-                name: Affine(*(file.get_tensor(f"{name}/{part}") for part in Affine._fields))
-                for name in names
-            }
-            return estimates, metadata["fingerprint"]
-    except (SafetensorError, KeyError) as error:
-        raise ValueError(f"{path} is damaged ({error}); fit the frame again.") from None
+        path = Path(str(cached_file(folder, FILE_NAME, **where)))
+    with open_tensors(path) as file:
+        metadata = file.metadata() or {}
+        check_version(metadata.get("format_version"), FORMAT_VERSION, path)
+        if "fingerprint" not in metadata:
+            raise damaged(path, "it has no fingerprint")
+        names = {key.rpartition("/")[0] for key in file.offset_keys()}
+        estimates = {
+            name: Affine(*(file.get_tensor(f"{name}/{part}") for part in Affine._fields))
+            for name in names
+        }
+    return estimates, metadata["fingerprint"]

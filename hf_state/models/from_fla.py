@@ -1,6 +1,5 @@
 """Reads flash-linear-attention's delta-rule checkpoints, without importing that library."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,12 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from hf_state.formats import read_json, read_tensors
 from hf_state.models.configs import DeltaProductConfig
+from hf_state.models.integrity import weight_files
 
 # The options that we honour, with the defaults of flash-linear-attention 0.6.
 COPIED = {
@@ -71,10 +70,10 @@ def from_fla(name_or_folder: str | os.PathLike, *, revision: str | None = None) 
     heads that share a query and key each get a copy of them, which further training lets differ.
     """
     # The options come first, so that a refusal costs no large download.
-    options = _options(_read_json(_fetch(name_or_folder, revision, "config.json") / "config.json"))
+    options = _options(read_json(_fetch(name_or_folder, revision, "config.json") / "config.json"))
     config = _config(options)
     folder = _fetch(name_or_folder, revision, "model*.safetensors*", "generation_config.json")
-    weights = _read_weights(folder)
+    weights = {name: t for file in weight_files(folder) for name, t in read_tensors(file).items()}
     _refuse_old_layouts(weights)
     head, embeddings = weights.get("lm_head.weight"), weights.get("model.embeddings.weight")
     if config.tie_word_embeddings and embeddings is not None:
@@ -103,31 +102,6 @@ def _fetch(name_or_folder: str | os.PathLike, revision: str | None, *files: str)
         raise FileNotFoundError(
             f"{name} is neither a folder nor a Hub repository that you can read."
         ) from error
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not UTF-8 JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold one JSON object.")
-    return content
-
-
-def _read_weights(folder: Path) -> dict[str, Tensor]:
-    files, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
-    if index.exists() and not (folder / "model.safetensors").exists():
-        files = set(_read_json(index).get("weight_map", {}).values())
-    weights: dict[str, Tensor] = {}
-    for name in sorted(files):
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} has no {name}; from_fla reads safetensors only.")
-        try:
-            weights |= load_file(folder / name)
-        except SafetensorError as error:
-            raise OSError(f"{folder / name} is damaged ({error}); download it again.") from None
-    return weights
 
 
 def _refuse_old_layouts(weights: dict[str, Tensor]) -> None:

@@ -6,11 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 
+from hf_state.atomic import replacing_file
+from hf_state.formats import check_version
 from hf_state.models.folders import SHIM
+from hf_state.models.integrity import disarm
+from hf_state.models.saving import CheckedSaving
 from hf_state.specs import Spec
 
 FORMAT_VERSION = 1
@@ -23,6 +29,19 @@ _STOCK_OPTIONS = {
 }
 
 
+def check_saved_config(saved: dict[str, Any], what: str | os.PathLike) -> None:
+    """What must hold of a config.json's fields, and its backbone's, before any is put to use."""
+    if str(saved.get("model_type")).startswith("hf_state"):
+        check_version(saved.get("format_version", FORMAT_VERSION), FORMAT_VERSION, what)
+    for name, part in saved.items():
+        if name.endswith("_config") and isinstance(part, dict) and "model_type" in part:
+            check_saved_config(part, what)
+    # transformers looks the name up in torch, which imports some of its modules on demand.
+    dtype = saved.get("dtype") or saved.get("torch_dtype")
+    if isinstance(dtype, str) and not isinstance(vars(torch).get(dtype), torch.dtype):
+        raise ValueError(f"{what} has the dtype {dtype!r}; use one such as float32.")
+
+
 class SavedConfig(PreTrainedConfig):
     """Refuses misspelt options, serialises specs, and saves the shim beside itself."""
 
@@ -32,17 +51,28 @@ class SavedConfig(PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.format_version > FORMAT_VERSION:
-            raise ValueError(
-                f"This model has format version {self.format_version}, and this release of "
-                f"hf_state reads up to {FORMAT_VERSION}. Upgrade hf_state to load it."
-            )
+        check_version(self.format_version, FORMAT_VERSION, "This config")
         # A saved config names its type, and may hold whatever other tools have noted in it.
         unknown = sorted(kwargs.keys() - _STOCK_OPTIONS)
         if unknown and "model_type" not in kwargs:
             raise ValueError(f"{type(self).__name__} has no option {unknown[0]!r}.")
         kwargs.pop("auto_map", None)
         super().__post_init__(**kwargs)
+        disarm(self)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Every `from_pretrained` comes here, before a single field has been looked at."""
+        path = Path(kwargs.get("name_or_path") or "", "config.json")
+        check_saved_config({"model_type": cls.model_type, **config_dict}, path)
+        try:
+            return super().from_dict(config_dict, **kwargs)
+        except (AttributeError, StrictDataclassError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is unusable. {error}") from error
+
+    @classmethod
+    def from_json_file(cls, json_file: str | os.PathLike) -> Any:
+        return cls.from_dict(cls._dict_from_json_file(json_file))
 
     def to_dict(self) -> dict[str, Any]:
         saved = super().to_dict()
@@ -54,8 +84,13 @@ class SavedConfig(PreTrainedConfig):
     def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         folder = Path(save_directory)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / f"{SHIM}.py").write_text(SHIM_SOURCE, encoding="utf-8")
+        with replacing_file(folder / f"{SHIM}.py") as shim:
+            shim.write_text(SHIM_SOURCE, encoding="utf-8")
         super().save_pretrained(save_directory, *args, **kwargs)
+
+    def to_json_file(self, json_file_path: str | os.PathLike, use_diff: bool = True) -> None:
+        with replacing_file(json_file_path) as draft:
+            super().to_json_file(draft, use_diff)
 
     def _get_files_timestamps(self, working_dir: str | os.PathLike) -> dict[str, float]:
         """`push_to_hub` uploads what is not listed here, and the shim is written earlier."""
@@ -67,7 +102,7 @@ class SavedConfig(PreTrainedConfig):
         """Loading through the shim calls this, and the next save would then copy our source."""
 
 
-class SavedModel(PreTrainedModel):
+class SavedModel(CheckedSaving):
     """The base of every model class here."""
 
     supports_gradient_checkpointing = True

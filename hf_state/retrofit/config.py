@@ -1,5 +1,6 @@
 """The config of a retrofit."""
 
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from huggingface_hub.dataclasses import strict
@@ -34,7 +35,7 @@ class RetrofitConfig(SavedConfig):
         text_config: The backbone's config.
         grafts: Such as `[Mix(...), Loop(...)]`, or their dicts.
         window: The most tokens that the backbone sees at once.
-        base_name_or_path: Where the backbone came from.
+        base_name_or_path: Where the backbone came from. A whole save names no local folder.
         base_revision: In a grafts-only save, the commit of the base on the Hub.
         base_fingerprint: In a grafts-only save, the hash of the base's weights.
     """
@@ -63,6 +64,15 @@ class RetrofitConfig(SavedConfig):
             kwargs.setdefault(name, getattr(self.text_config, f"_{name}", None))
         super().__post_init__(**kwargs)
         self.check()
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What config.json holds. That may be published, so it has no path that it can spare."""
+        saved = super().to_diff_dict()
+        saved["text_config"].pop("_name_or_path", None)
+        base = self.base_name_or_path
+        if base and not self.base_fingerprint and (Path(base).is_absolute() or Path(base).is_dir()):
+            saved["base_name_or_path"] = None
+        return saved
 
     @property
     def windowed(self) -> bool:

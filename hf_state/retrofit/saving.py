@@ -1,66 +1,58 @@
 """Saving a retrofit: whole by default, or only what is new, with a checked pointer to its base."""
 
 import copy
-import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
 from transformers.integrations.peft import maybe_load_adapters
-from transformers.utils import cached_file
 from transformers.utils.hub import DownloadKwargs, resolve_revision
 
+from hf_state.formats import read_tensors
 from hf_state.models.fingerprint import fingerprint
+from hf_state.models.folders import GRAFTS_VARIANT
+from hf_state.models.integrity import ACCESS, LOCATION, among, check_model, weight_files
+from hf_state.models.loading import load_config, load_model
 from hf_state.models.pretrained import SavedModel
 from hf_state.retrofit.config import RetrofitConfig
-
-VARIANT = "grafts"  # a file name of its own, which no loader takes for a whole model
-WEIGHTS = f"model.{VARIANT}.safetensors"
-_ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 
 
 class GraftsOnlySaving(SavedModel):
     config: RetrofitConfig
     backbone: PreTrainedModel
     name_or_path: str
+    _body = ("backbone.", "grafts.")
     _last_save = ""
 
-    def save_pretrained(
-        self,
-        save_directory: str | os.PathLike,
-        *args: Any,
-        grafts_only: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        """With `grafts_only`, leave out the backbone, after checking that its base still has it."""
+    def _save(self, folder: Path, *, grafts_only: bool = False, **kwargs: Any) -> None:
         if grafts_only:
-            self._save_grafts(save_directory, *args, **kwargs)
+            self._save_grafts(folder, **kwargs)
         elif self.backbone.config.model_type not in CONFIG_MAPPING:
             raise ValueError(
                 f"{type(self.backbone).__name__} is remote code, so this save could not be loaded. "
                 "Register the class with AutoModelForCausalLM, or save the `state_dict` yourself."
             )
         else:
-            super().save_pretrained(save_directory, *args, **kwargs)
+            super()._save(folder, **kwargs)
         # peft notes the name as the base of an adapter, and a new retrofit has no other home.
         if self.name_or_path in ("", self._last_save) and not hasattr(self, "peft_config"):
-            self._rename(str(Path(save_directory).resolve()))
+            self._rename(str(folder.resolve()))
 
     def _rename(self, name: str) -> None:
         self.name_or_path = self.config.name_or_path = self._last_save = name
 
-    def _save_grafts(self, folder: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+    def _save_grafts(self, folder: Path, **kwargs: Any) -> None:
         config, name = self.config, self.config.base_name_or_path
         if not name:
-            raise ValueError("The backbone was not loaded from anywhere; save without grafts_only.")
-        if Path(name).resolve() == Path(folder).resolve():
+            raise ValueError(
+                "The backbone was not loaded from anywhere that this model knows of; save without "
+                "grafts_only, or set `config.base_name_or_path`."
+            )
+        if Path(name).resolve() == folder.resolve():
             raise ValueError(f"{folder} holds the base model; save the grafts in another folder.")
         revision = resolve_revision(name, config.base_revision, token=kwargs.get("token"))
-        base = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=self.dtype, token=kwargs.get("token")
-        )
+        base = _load_base(name, revision=revision, dtype=self.dtype, token=kwargs.get("token"))
         if (expected := fingerprint(base)) != fingerprint(self.backbone):
             raise ValueError(
                 f"The backbone's weights differ from those of {name}, as after fine-tuning or "
@@ -72,22 +64,17 @@ class GraftsOnlySaving(SavedModel):
         self.config = copy.copy(config)
         self.config.base_fingerprint = expected
         self.config.base_revision = getattr(revision, "resolved", revision)
-        kwargs |= {"state_dict": dict(new), "variant": VARIANT, "max_shard_size": sys.maxsize}
+        kwargs |= {"state_dict": new, "variant": GRAFTS_VARIANT, "max_shard_size": sys.maxsize}
         try:
-            super().save_pretrained(folder, *args, **kwargs)
+            super()._save(folder, **kwargs)
         finally:
             self.config = config
-        if not new:  # the stock method then writes no file
-            save_file({}, Path(folder, WEIGHTS))
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Either kind of save. `base_name_or_path=` says where a base has moved to."""
         name_or_path = pretrained_model_name_or_path
-        access = {key: kwargs[key] for key in _ACCESS if key in kwargs}
-        where: Any = {
-            key: kwargs[key] for key in ("revision", "subfolder") if key in kwargs
-        } | access
+        access, where = among(kwargs, ACCESS), among(kwargs, LOCATION)
         config: Any = kwargs.get("config")
         if not isinstance(config, RetrofitConfig):
             saved, _ = RetrofitConfig.get_config_dict(config or name_or_path, **where)
@@ -104,9 +91,8 @@ class GraftsOnlySaving(SavedModel):
                 f"The grafts in {name_or_path} need the base model in {home}, which is gone. "
                 "Pass base_name_or_path= to say where it is."
             )
-        if home.is_dir() and home.resolve() == Path(name_or_path).resolve():
-            raise ValueError(f"{home} holds only grafts, so it cannot be their base as well.")
-        base = AutoModelForCausalLM.from_pretrained(
+        check_model(name_or_path, GRAFTS_VARIANT, **where)
+        base = _load_base(
             config.base_name_or_path,
             revision=config.base_revision,
             dtype=_saved_dtype(name_or_path, where),
@@ -117,7 +103,8 @@ class GraftsOnlySaving(SavedModel):
                 f"The weights of {config.base_name_or_path} are not those that the grafts in "
                 f"{name_or_path} were saved with. Pass base_name_or_path= to name the right ones."
             )
-        weights = load_file(str(cached_file(name_or_path, WEIGHTS, **where)))
+        [file] = weight_files(name_or_path, GRAFTS_VARIANT, **where)
+        weights = read_tensors(file)
         weights |= {f"backbone.{key}": value for key, value in base.state_dict().items()}
         config = copy.deepcopy(config)
         config.base_fingerprint = None  # the next save is whole, unless it asks again
@@ -130,14 +117,23 @@ class GraftsOnlySaving(SavedModel):
         adapter, _, options = maybe_load_adapters(
             name_or_path, DownloadKwargs(**where), **kwargs.get("adapter_kwargs") or {}
         )
-        loaded = super().from_pretrained(
-            None, *args, **{**kwargs, "config": config, "state_dict": weights}
-        )
+        kwargs |= {"config": config, "state_dict": weights}
+        try:
+            loaded = super().from_pretrained(None, *args, **kwargs)
+        except ValueError as error:  # which knows of no file
+            raise ValueError(f"{file}: {error}") from None
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.name_or_path = model.config.name_or_path = str(name_or_path)
         if adapter is not None:
             model.load_adapter(adapter, kwargs.get("adapter_name"), adapter_kwargs=options | access)
         return loaded
+
+
+def _load_base(name: Any, dtype: Any, **where: Any) -> PreTrainedModel:
+    # Grafts that name each other as their base would be followed for ever.
+    if isinstance(load_config(name, **where), RetrofitConfig):
+        raise ValueError(f"{name} holds a retrofit, so it cannot be the base of grafts.")
+    return load_model(AutoModelForCausalLM, name, dtype=dtype, **where)
 
 
 def _saved_dtype(name_or_path: Any, where: dict[str, Any]) -> str:

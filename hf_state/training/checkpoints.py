@@ -6,14 +6,18 @@ run resumes by loading the last checkpoint of each stage in turn.
 
 import json
 import re
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from hf_state.atomic import replacing
+from hf_state.formats import check_version, damaged, read_json, read_tensors
+from hf_state.models.integrity import check_fit
 from hf_state.retrofit.graft import GraftSpec
 from hf_state.training.stage import Stage
 from hf_state.training.trainable import GRAFTS
@@ -32,26 +36,33 @@ def last_checkpoint(folder: Path) -> Checkpoint | None:
     whole = []
     for path in folder.glob("checkpoint-*"):
         if re.fullmatch(r"checkpoint-\d+", path.name):
-            with suppress(FileNotFoundError, json.JSONDecodeError):
-                state = json.loads((path / "trainer_state.json").read_text(encoding="utf-8"))
+            with suppress(FileNotFoundError, ValueError):
+                state = read_json(path / "trainer_state.json")
                 whole.append(Checkpoint(state["global_step"], path))
     return max(whole, default=None)
 
 
 def save(model: nn.Module, record: dict[str, Any], folder: Path) -> None:
     """`record` is all that decides the weights, so that another run's are never taken for ours."""
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file({name: p.detach().contiguous() for name, p in _kept(model).items()}, folder / WEIGHTS)
+    weights = {name: parameter.detach().contiguous() for name, parameter in _kept(model).items()}
     text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
-    (folder / RECORD).write_text(text + "\n", encoding="utf-8")
+    with replacing(folder) as draft:
+        save_file(weights, draft / WEIGHTS)
+        (draft / RECORD).write_text(text + "\n", encoding="utf-8")
 
 
 def require_same_run(folder: Path, record: dict[str, Any]) -> None:
-    saved = json.loads((folder / RECORD).read_text(encoding="utf-8"))
+    """Refuse a checkpoint that is newer, damaged, or of a run with another `record`."""
+    saved = read_json(folder / RECORD)
+    check_version(saved.get("format_version"), FORMAT_VERSION, folder / RECORD)
+    # Trainer's optimizer and random states. It reads them with `weights_only`, so no code runs.
+    for path in (*folder.glob("*.pt"), *folder.glob("*.pth")):
+        if not zipfile.is_zipfile(path):
+            raise damaged(path, "it is cut short", f"delete {folder} to go back before it")
     # An earlier release wrote fewer options, and they take their defaults.
     for name, family in ("grafts", GraftSpec), ("stages", Stage):
         saved[name] = [family.from_dict(part).to_dict() for part in saved.get(name, ())]
-    saved, ours = json.loads(json.dumps([saved, {"format_version": FORMAT_VERSION, **record}]))
+    saved, ours = json.loads(json.dumps([saved, record]))
     if differing := [name for name in ours if saved.get(name) != ours[name]]:
         raise FileExistsError(
             f"{folder.parent} holds checkpoints of a run that differs in its {differing[0]}. To "
@@ -62,8 +73,10 @@ def require_same_run(folder: Path, record: dict[str, Any]) -> None:
 
 @torch.no_grad()
 def load(model: nn.Module, folder: Path) -> None:
-    saved = load_file(folder / WEIGHTS)
-    for name, parameter in _kept(model).items():
+    saved, kept = read_tensors(folder / WEIGHTS), _kept(model)
+    shapes = [(name, saved[name].shape, kept[name].shape) for name in kept.keys() & saved.keys()]
+    check_fit(folder / WEIGHTS, kept.keys() - saved.keys(), [s for s in shapes if s[1] != s[2]])
+    for name, parameter in kept.items():
         parameter.copy_(saved[name])
 
 

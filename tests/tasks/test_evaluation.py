@@ -186,6 +186,6 @@ def test_mistakes_get_one_line(command, folder, run, tmp_path, monkeypatch):
     narrow.save_pretrained(folder)
     refused("do not fit", folder)
     config = json.loads((folder / "config.json").read_text())
-    for broken in ([], config | {"hidden_size": "wide"}):
+    for broken, fault in (([], "damaged"), (config | {"hidden_size": "wide"}, "unusable")):
         (folder / "config.json").write_text(json.dumps(broken))
-        refused("config.json is unusable", folder)
+        refused(f"config.json is {fault}", folder)
