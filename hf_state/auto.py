@@ -24,7 +24,7 @@ from hf_state.retrofit import heads as retrofit_heads
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.model import RetrofitModel
 
-__all__: list[str] = []
+__all__ = ["__getattr__"]
 
 # `register` leaves these out. Pipelines check them, and Trainer's label smoothing shifts the labels
 # only of a model that is listed as a causal LM.
@@ -33,6 +33,11 @@ _NAMES: dict[Any, dict[str, str]] = {
     AutoModelForSequenceClassification: stock.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     AutoModelForTokenClassification: stock.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
 }
+
+
+def __getattr__(name: str) -> Any:
+    """What the shim of an architecture from a later release meets."""
+    raise AttributeError(f"This release has no {name}. Upgrade hf_state to load it.")
 
 
 def _register(config: type[SavedConfig], models: dict[Any, type]) -> None:

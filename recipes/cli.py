@@ -3,6 +3,7 @@
 That returns the exit status, and reports a user's mistake as a `ValueError` or an `OSError`.
 """
 
+import io
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -38,6 +39,9 @@ MISTAKE, INTERRUPTED = 2, 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' symbols are printed before a model is saved, whatever the terminal can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with processes.one_voice():
             return _dispatch(list(sys.argv[1:] if argv is None else argv))

@@ -294,3 +294,25 @@ def test_a_failed_push_keeps_the_run_and_says_how_to_try_again(hub, capsys):
     assert "hf_state.push_to_hub('out', 'others/cups')" in capsys.readouterr().err
     hs.push_to_hub("out", "me/cups")
     assert main(["certify", "me/cups"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", b"", "model.safetensors"),
+        ("adapter_config.json", b"{}", "holds an adapter"),
+    ],
+)
+def test_a_folder_that_would_not_load_is_not_pushed(hub, name, content, message):
+    backbone("hf_state").save_pretrained("out")
+    Path("out", name).write_bytes(content)
+    with pytest.raises((OSError, ValueError), match=message):
+        hs.push_to_hub("out", "me/broken")
+    assert hub.files("me/broken").keys() == {".gitattributes"}
+
+
+def test_a_lens_loads_from_a_branch(base, tokenizer):
+    frame = hs.LexFrame.fit(base, tokenizer, tokens(4, 8))
+    frame.push_to_hub("me/lens", revision="dev")
+    loaded = hs.LexFrame.from_pretrained("me/lens", base, tokenizer, revision="dev")
+    torch.testing.assert_close(loaded.read("w3 w4", 1, order=0), frame.read("w3 w4", 1, order=0))

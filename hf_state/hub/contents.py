@@ -11,15 +11,26 @@ from typing import Any
 
 from huggingface_hub import ModelCard, repo_exists
 from huggingface_hub.errors import HFValidationError
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from hf_state.automata import Automaton, certify
 from hf_state.hub.cards import write_card
 from hf_state.hub.provenance import own_tokenizer, recorded_settings
-from hf_state.models.folders import CARD, MODEL_FILES, RESULTS, TOKENIZER_FILES
+from hf_state.models.folders import (
+    ADAPTER_CONFIG,
+    CARD,
+    GRAFTS_VARIANT,
+    RESULTS,
+    SHIM,
+    TOKENIZER_FILES,
+    weight_patterns,
+)
+from hf_state.models.integrity import check_model
+from hf_state.models.loading import load_config, load_model
 from hf_state.retrofit.config import RetrofitConfig
 
+_CONFIG_FILES = ("config.json", "generation_config.json", f"{SHIM}.py")
 _LENS_FILES = ("lexframe.safetensors", "tables.md", "tables.json")
 _PIPELINES = {
     "TokenClassification": "token-classification",
@@ -62,7 +73,7 @@ class Contents:
         config = adapted.peft_config[active[0]]
         base = config.base_model_name_or_path
         if base and Path(base).is_dir():
-            self.add_folder(Path(base), card=False)
+            self._add_saved_model(Path(base))
             base = self.repo_id
         elif not self._on_hub(base):
             raise ValueError(
@@ -77,7 +88,7 @@ class Contents:
         for path in self.folder.glob("adapter/**/adapter_*.*"):
             path.replace(self.folder / path.name)
         shutil.rmtree(self.folder / "adapter")
-        path = self.folder / "adapter_config.json"
+        path = self.folder / ADAPTER_CONFIG
         saved = json.loads(path.read_text("utf-8")) | {"base_model_name_or_path": base}
         path.write_text(json.dumps(saved, indent=2), "utf-8")
         self._add_tokenizer(model)
@@ -98,28 +109,31 @@ class Contents:
         fields = {"settings": settings, "results": self.results, "beside": name == self.repo_id}
         write_card(self.folder, "lens", metadata, **fields)
 
-    def add_folder(self, source: Path, *, card: bool = True) -> None:
+    def add_folder(self, source: Path) -> None:
         """Only the files of a saved model or lens: the folder may hold anything else."""
-        if (source / "config.json").is_file():
-            config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-            partial = isinstance(config, RetrofitConfig) and config.base_fingerprint
-            if partial and not self._elsewhere(config.base_name_or_path):
-                AutoModelForCausalLM.from_pretrained(source).save_pretrained(self.folder)
-            else:
-                self._copy(source, (name for name in MODEL_FILES if not name.startswith("pytorch")))
-        elif (source / _LENS_FILES[0]).is_file():
-            self._copy(source, _LENS_FILES)
+        if (source / ADAPTER_CONFIG).exists():
+            raise ValueError(f"{source} holds an adapter; load it, and push the loaded model.")
+        if (source / _LENS_FILES[0]).is_file() and not (source / "config.json").exists():
+            self._copy(source, (*_LENS_FILES, *TOKENIZER_FILES))
         else:
-            raise FileNotFoundError(
-                f"{source} holds no whole model or lens. To push an adapter, load it first."
-            )
-        self._copy(source, (*TOKENIZER_FILES, *((CARD, RESULTS) if card else ())))
+            self._add_saved_model(source)
+        self._copy(source, (CARD, RESULTS))
+
+    def _add_saved_model(self, source: Path) -> None:
+        config = load_config(source)
+        partial = isinstance(config, RetrofitConfig) and config.base_fingerprint
+        if partial and not self._elsewhere(config.base_name_or_path):
+            load_model(AutoModelForCausalLM, source).save_pretrained(self.folder)
+        else:
+            variant = GRAFTS_VARIANT if partial else None
+            check_model(source, variant)
+            self._copy(source, (*_CONFIG_FILES, *weight_patterns(variant)))
+        self._copy(source, TOKENIZER_FILES)
 
     def _copy(self, source: Path, patterns: Iterable[str]) -> None:
         for pattern in patterns:
             for path in source.glob(pattern):
-                copy = shutil.copytree if path.is_dir() else shutil.copyfile
-                copy(path, self.folder / path.name)
+                shutil.copyfile(path, self.folder / path.name)
 
     def _add_tokenizer(self, model: Any, known: Any = None) -> None:
         found = next((each for each in (self.tokenizer, known) if each is not None), None)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from hf_state.hub.cards import updated_card
 from hf_state.hub.contents import Contents
-from hf_state.models.folders import CARD, MODEL_FILES, RESULTS
+from hf_state.models.folders import ADAPTER_CONFIG, CARD, MODEL_FILES, RESULTS
 from hf_state.retrofit.config import RetrofitConfig
 
 
@@ -109,7 +109,7 @@ def _kind(model: Any) -> str:
 
 
 def _section(folder: Path) -> str:
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         return "adapter"
     return "model" if (folder / "config.json").exists() else "lens"
 
