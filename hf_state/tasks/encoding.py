@@ -1,4 +1,4 @@
-"""A task as the Hugging Face libraries want it: config fields, a tokenizer and a dataset."""
+"""A task as the Hugging Face libraries want it: a tokenizer and a dataset."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hf_state.automata.automaton import Automaton
-from hf_state.automata.classifier import config_fields, vocabulary_fields
 from hf_state.automata.files import check_names
 from hf_state.reading import composed
 from hf_state.tasks.sampling import Sampler
@@ -14,8 +13,6 @@ from hf_state.tasks.sampling import Sampler
 if TYPE_CHECKING:
     from datasets import Dataset
     from transformers import PreTrainedTokenizerFast
-
-__all__ = ["build_dataset", "build_tokenizer", "config_fields", "vocabulary_fields"]
 
 # No symbol has a space, so none can be mistaken for this token.
 _PAD = "<no symbol>"
