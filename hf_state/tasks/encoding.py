@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hf_state.automata.automaton import Automaton
-from hf_state.automata.classifier import config_fields  # noqa: F401
 from hf_state.automata.files import check_names
 from hf_state.reading import composed
 from hf_state.tasks.sampling import Sampler
