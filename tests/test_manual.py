@@ -50,8 +50,11 @@ def check_command(words, *, slow):
     match words:
         case ["hf-state", *arguments] if not slow:
             assert cli.main(arguments) == 0
-        case [*_] if "hf-state" in words:  # perhaps behind a launcher
-            parse_only(words[words.index("hf-state") + 1 :])
+        case ["hf-state", *arguments]:
+            parse_only(arguments)
+        case ["torchrun" | "accelerate", *_]:
+            program = next(word for word in words if word in ("hf-state", cli.__name__))
+            parse_only(words[words.index(program) + 1 :])
         case ["lm_eval", *_]:
             with mock.patch("sys.argv", words):
                 resolve_name("lm_eval._cli:HarnessCLI")().parse_args()
