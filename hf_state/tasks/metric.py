@@ -55,10 +55,19 @@ class LengthAccuracy(evaluate.Metric):
         np.minimum(self._first_errors[-1], first, out=self._first_errors[-1])
         self._longest = int(lengths[counted.any(axis=0)].max(initial=self._longest))
 
-    def add(self, *, prediction: Any = None, reference: Any = None, **plural: Any) -> None:
+    def add(
+        self,
+        *,
+        prediction: Any = None,
+        reference: Any = None,
+        predictions: Any = None,
+        references: Any = None,
+    ) -> None:
         """Count one sequence. `evaluate.combine` names the two arguments in the plural."""
-        row = {"predictions": prediction, "references": reference, **plural}
-        self.add_batch(**{name: [ids] for name, ids in row.items()})
+        self.add_batch(
+            predictions=[predictions if prediction is None else prediction],
+            references=[references if reference is None else reference],
+        )
 
     def compute(self, *, predictions: Any = None, references: Any = None) -> dict[str, Any]:
         """Report on all that was added, and on these rows. Then start anew."""

@@ -42,7 +42,7 @@ WITH_THEIR_OWN_LOSS = {
     "ponder_cost": [hs.Loop(layers=[1], passes=3, ponder_cost=0.1)],
     "Pause": [hs.Pause(token=WORDS.index("e"))],
 }
-ONE_OF_EACH_KIND = ("hybrid", "window")
+ONE_OF_EACH_KIND = ("hybrid", "mix", pytest.param("window", marks=pytest.mark.slow))
 
 
 def specimen(name):
@@ -52,8 +52,8 @@ def specimen(name):
     return grafted(*(GRAFTS | WITH_THEIR_OWN_LOSS)[name], window=6 if name == "window" else None)
 
 
-def every_specimen(quick=ONE_OF_EACH_KIND):
-    names = [*NATIVE, *GRAFTS]
+def every_specimen(quick=("hybrid", "mix"), more=()):
+    names = [*NATIVE, *GRAFTS, *more]
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 

@@ -4,11 +4,14 @@ import pytest
 import torch
 from backbones import backbone
 from contract import CLOSE, MASKS, generate, tokens
-from ecosystem.specimens import GRAFTS, NATIVE, WITH_THEIR_OWN_LOSS, specimen
+from ecosystem.specimens import GRAFTS, WITH_THEIR_OWN_LOSS, every_specimen, specimen
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import hf_state as hs
+
+# The last three read a weight outside the call of its module.
+QUICK = ("hybrid", "window", "feedback-graft", "memory")
 
 
 def offloaded(model, folder):
@@ -34,7 +37,7 @@ def assert_same_outputs(loaded, model):
     assert torch.equal(*(generate(each, ids, attention_mask=mask) for each in (loaded, model)))
 
 
-@pytest.mark.parametrize("name", [*NATIVE, *GRAFTS, *WITH_THEIR_OWN_LOSS])
+@pytest.mark.parametrize("name", every_specimen(QUICK, more=WITH_THEIR_OWN_LOSS))
 def test_offloading_changes_no_output(tmp_path, name):
     model = specimen(name)
     assert_same_outputs(offloaded(model, tmp_path), model)

@@ -96,6 +96,7 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_other(installed, shipp
     assert found == shipped
 
 
+@pytest.mark.slow
 def test_the_commands_work_elsewhere_with_no_triton_or_fla(installed, shipped, tokenizer, tmp_path):
     path = os.pathsep.join(map(str, [installed, *site.getsitepackages()]))
     # With -S no .pth file is read, so an editable install cannot supply what the wheel lacks.
@@ -129,9 +130,8 @@ def test_every_library_that_is_imported_is_declared(shipped):
     declared = set(map(canonical, PROJECT["dependencies"]))
     providers = metadata.packages_distributions()
     foreign = imported - sys.stdlib_module_names - {"hf_state", "triton", "fla"}
-    assert {
-        name for name in foreign if declared.isdisjoint(map(canonical, providers[name]))
-    } == set()
+    undeclared = [name for name in foreign if declared.isdisjoint(map(canonical, providers[name]))]
+    assert undeclared == []
 
 
 def test_the_subpackage_behind_the_function_retrofit_can_be_reached():

@@ -68,7 +68,7 @@ def test_trl_packs_a_stream(stream, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [[6], [2, 4]], ids=len)
-def test_a_later_stage_goes_on_in_the_stream(stream, tokenizer, tmp_path, steps):
+def test_train_reads_each_row_once_across_its_stages(stream, tokenizer, tmp_path, steps):
     seen, stages = watched(model := specimen("mix")), [hs.Stage(steps=n) for n in steps]
     args = arguments(tmp_path, **ONE_PASS, learning_rate=0.01)
     hs.train(model, stream, args, stages=stages, tokenizer=tokenizer)

@@ -1,5 +1,7 @@
 """transformers' own Trainer."""
 
+from itertools import product
+
 import pytest
 import torch
 from contract import CLOSE
@@ -72,7 +74,7 @@ def test_it_evaluates_predicts_trains_and_resumes(build, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "head"),
-    [*((n, head) for n in ONE_OF_EACH_KIND for head in HEADS), ("Pause", "causal")],
+    [*product(("hybrid", "mix"), HEADS), ("window", "causal"), ("Pause", "causal")],
 )
 def test_accumulating_unequal_batches_changes_no_loss_or_gradient(build, tmp_path, name, head):
     auto, num_labels, label = HEADS[head]

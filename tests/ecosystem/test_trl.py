@@ -69,12 +69,12 @@ def assert_our_step(trainer, documents=DOCUMENTS, labels=None):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", every_specimen(quick=("hybrid", "window", "mix")))
+@pytest.mark.parametrize("name", every_specimen())
 def test_its_loss_and_gradients_are_those_of_separate_documents(sft, name, layout):
     assert_our_step(sft(specimen(name), **LAYOUTS[layout]))
 
 
-@pytest.mark.parametrize("name", every_specimen(quick=("hybrid", "mix")))
+@pytest.mark.parametrize("name", every_specimen())
 def test_its_defaults_train_in_bfloat16_on_rows_padded_to_128(tmp_path, tokenizer, name):
     model, args = specimen(name), SFTConfig(str(tmp_path), use_cpu=True, max_steps=1)
     expected = our_loss(model, DOCUMENTS).item()
@@ -111,7 +111,7 @@ def test_only_completions_count_across_accumulated_batches(sft, name):
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["lora_config", "all-linear"])
-@pytest.mark.parametrize("name", every_specimen())
+@pytest.mark.parametrize("name", every_specimen(quick=("mix",)))
 def test_lora_on_packed_rows_has_our_gradients_and_reloads(sft, tmp_path, name, plain):
     model = specimen(name)
     model.save_pretrained(tmp_path / "base")
