@@ -83,8 +83,8 @@ def check_writable(path: Path, overwrite: bool) -> None:
 
 
 def _load_config(folder: str) -> PreTrainedConfig:
-    # Only a few old models on the Hub have no owner, and they are none of these.
-    if len(Path(folder).parts) == 1 and not Path(folder).is_dir():
+    # `runs/typo` is a mistyped folder if `runs` exists, and `owner/name` is otherwise a repo id.
+    if Path(folder).parent.exists() and not Path(folder).is_dir():
         raise FileNotFoundError(f"There is no folder {folder}; give that of a saved model.")
     return load_config(folder)
 

@@ -26,8 +26,7 @@ from transformers import (
 import hf_state as hs
 from hf_state.models.loading import load_model
 from hf_state.recipes import cli
-from hf_state.tasks import load_task
-from hf_state.tasks.encoding import build_tokenizer
+from hf_state.tasks import build_tokenizer, load_task
 
 MIX = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[1])
 CANARY = """
@@ -148,6 +147,13 @@ def test_a_pickle_on_the_hub_is_refused(hub, monkeypatch):
         load("grafts", base_name_or_path="me/base")
 
 
+def test_a_base_on_the_hub_is_found_beside_a_folder_of_its_owners_name(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    hub.add("me/base", contents("base"))
+    Path("me").mkdir()
+    assert_same_weights(load("grafts", base_name_or_path="me/base"), load("grafts"))
+
+
 def test_no_field_or_option_leads_to_a_pickle():
     torch.save(load_file("native/model.safetensors"), "native/adapter_model.bin")
     with pytest.raises(ValueError, match="safetensors only"):
@@ -194,6 +200,23 @@ def test_a_checkpoint_of_training_runs_no_code_and_its_damage_is_named():
     edit(folder / "run.json", format_version=2, stages=[{"type": "novel"}])
     with pytest.raises(ValueError, match=r"run\.json has format version 2.*Upgrade"):
         train()
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "retrofit\nbase: base\neval_length: 8\nstages: [{steps: 2, length: 8, lora_rank: 2}]",
+        "language_model\nmodel: {model_type: hf_state_nfsm, hidden_size: 8}\nmax_steps: 2",
+    ],
+    ids=["retrofit", "language_model"],
+)
+def test_a_finished_run_leaves_no_pickle(recipe):
+    Path("text.txt").write_text("w3 w4 w5 w6 " * 2000)
+    Path("run.yaml").write_text(f"recipe: {recipe}\ntext: text.txt\ntraining: {{save_steps: 1}}")
+    assert cli.main(["train", "run.yaml", "--output_dir", "out"]) == 0
+    kinds = {path.suffix for path in Path("out").rglob("*")}
+    assert kinds == {".json", ".md", ".py", ".safetensors"}
+    assert json.loads(Path("out/results.json").read_text())["format_version"] == 1
 
 
 def test_the_canary_does_run_where_transformers_is_left_to_itself():
@@ -249,6 +272,7 @@ def test_code_beside_a_model_stays_unused(trust):
         ),
         ("whole", "config.json", ("text_config",), {"dtype": "onnx"}, "the dtype 'onnx'"),
         ("grafts", "../base/config.json", (), {"dtype": "onnx"}, "the dtype 'onnx'"),
+        ("grafts", "config.json", (), {"base_name_or_path": None}, "needs a base_name_or_path"),
         ("grafts", "config.json", (), {"base_name_or_path": "grafts"}, "cannot be the base"),
         (
             *("adapter", "adapter_config.json", ()),
@@ -317,6 +341,12 @@ def test_a_truncated_file_is_named(folder, file, kept, capsys):
 def test_the_command_names_what_transformers_alone_would_not(file, capsys):
     os.truncate(file, 40)
     assert_command_refuses(Path(file).parent.name, capsys, f"{file} is damaged")
+
+
+@pytest.mark.parametrize("file", ["native/config.json", "native/generation_config.json"])
+def test_a_byte_order_mark_is_named(file, capsys):
+    Path(file).write_text(Path(file).read_text(), encoding="utf-8-sig")
+    assert_command_refuses("native", capsys, file, "no BOM")
 
 
 def test_a_missing_shard_is_named():
@@ -398,6 +428,12 @@ def test_one_kind_of_save_replaces_another_or_leaves_it_whole(before, after):
     assert_same_weights(load(before), model)
     others = {name: files[name] for name in files if "tokenizer" in name or "canary" in name}
     assert contents(before) == contents("alone") | others
+
+
+def test_grafts_without_parameters_are_saved():
+    model, ids = hs.retrofit(load("base"), hs.Recirculate(source=1, target=0)), tokens()
+    model.save_pretrained("whole", grafts_only=True)
+    assert torch.equal(load("whole")(ids).logits, model(ids).logits)
 
 
 def test_only_the_main_process_writes():

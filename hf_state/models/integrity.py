@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hub, checked before transformers reads them."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,40 +30,51 @@ def find(source: Source, name: str, **where: Any) -> Path | None:
     return None if path is None else Path(path)
 
 
+def read_settings(path: Path) -> dict[str, Any]:
+    """A JSON file that transformers will read too, and that someone may have edited."""
+    settings = read_json(path)
+    if json.detect_encoding(path.read_bytes()) != "utf-8":
+        raise ValueError(f"transformers cannot read {path}; save it as UTF-8, with no BOM.")
+    return settings
+
+
 def weight_files(source: Source, variant: str | None = None, **where: Any) -> list[Path]:
     """The files that hold a model's weights, once each is known to be whole."""
     single, index_name, _ = weight_patterns(variant)
-    names = {single}
-    if not find(source, single, **where) and (index := find(source, index_name, **where)):
-        shards = read_json(index).get("weight_map")
-        if not isinstance(shards, dict) or not shards:
-            raise damaged(index, "it lists no weights")
-        for name in (names := set(map(str, shards.values()))):
-            if Path(name).name != name or not name.endswith(".safetensors"):
-                raise ValueError(f"{index} lists {name}, which is no safetensors file beside it.")
-    return [_whole_tensors(source, name, where) for name in sorted(names)]
+    if path := find(source, single, **where):
+        return [_whole(path)]
+    if not (index := find(source, index_name, **where)):
+        raise _absent(source, single, where)
+    if not isinstance(shards := read_settings(index).get("weight_map"), dict) or not shards:
+        raise damaged(index, "it lists no weights")
+    for name in (names := sorted(set(map(str, shards.values())))):
+        if Path(name).name != name or not name.endswith(".safetensors"):
+            raise ValueError(f"{index} lists {name}, which is no safetensors file beside it.")
+    return [_required(source, name, where) for name in names]
 
 
-def check_model(source: Source, variant: str | None = None, **where: Any) -> None:
-    weight_files(source, variant, **where)
+def check_model(source: Source, variant: str | None = None, **where: Any) -> list[Path]:
+    """Its `weight_files`, once all else that `from_pretrained` would read is sound too."""
     # transformers would take a damaged one for a missing one, and use its defaults.
     if path := find(source, "generation_config.json", **where):
-        read_json(path)
+        read_settings(path)
     if find(source, ADAPTER_CONFIG, **where):  # which transformers would load on top
         check_adapter(source, **where)
+    return weight_files(source, variant, **where)
 
 
 def check_adapter(source: Source, **where: Any) -> None:
-    if (path := find(source, ADAPTER_CONFIG, **where)) and read_json(path).get("megatron_config"):
+    path = find(source, ADAPTER_CONFIG, **where)
+    if path and read_settings(path).get("megatron_config"):
         raise ValueError(f"{path} has a megatron_config, which imports a module by name; drop it.")
-    _whole_tensors(source, ADAPTER_WEIGHTS, where)
+    _required(source, ADAPTER_WEIGHTS, where)
 
 
 def adapter_base(source: Source, **where: Any) -> str | None:
     """The model that an adapter names, unless that is in the adapter's own folder."""
     if Path(source, "config.json").exists() or not (path := find(source, ADAPTER_CONFIG, **where)):
         return None
-    if not isinstance(base := read_json(path).get("base_model_name_or_path"), str) or not base:
+    if not isinstance(base := read_settings(path).get("base_model_name_or_path"), str) or not base:
         raise ValueError(f"{path} names no base_model_name_or_path; add the base's folder or repo.")
     return base
 
@@ -95,15 +107,23 @@ def check_fit(source: Source | None, missing: Any = (), mismatched: Any = ()) ->
     raise ValueError(f"The weights{where} do not fit their config: {cause}.")
 
 
-def _whole_tensors(source: Source, name: str, where: dict[str, Any]) -> Path:
-    if path := find(source, name, **where):
-        with open_tensors(path):
-            return path
+def _required(source: Source, name: str, where: dict[str, Any]) -> Path:
+    if not (path := find(source, name, **where)):
+        raise _absent(source, name, where)
+    return _whole(path)
+
+
+def _whole(path: Path) -> Path:
+    with open_tensors(path):
+        return path
+
+
+def _absent(source: Source, name: str, where: dict[str, Any]) -> FileNotFoundError:
     options = among(where, ("revision", "proxies", "token", "local_files_only", "cache_dir"))
     for pickle in _PICKLES:
         if has_file(source, Path(where.get("subfolder") or "", pickle).as_posix(), **options):
-            raise FileNotFoundError(
+            return FileNotFoundError(
                 f"{source} has no {name}, and its {pickle} is a pickle; hf_state reads safetensors "
                 "only. If you trust it, load it with transformers or peft and save it again."
             )
-    raise FileNotFoundError(f"{source} has no {name}, and hf_state reads safetensors only.")
+    return FileNotFoundError(f"{source} has no {name}, and hf_state reads safetensors only.")

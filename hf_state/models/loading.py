@@ -7,10 +7,9 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from hf_state.formats import read_json
 from hf_state.models import integrity
 from hf_state.models.folders import ADAPTER_CONFIG
-from hf_state.models.integrity import ACCESS, LOCATION, Source, among, find
+from hf_state.models.integrity import ACCESS, LOCATION, Source, among, find, read_settings
 from hf_state.models.pretrained import SavedConfig, check_saved_config
 
 
@@ -22,7 +21,7 @@ def load_config(source: Source, **where: Any) -> PreTrainedConfig:
         _require_source(source, where)
     if not (path := find(source, "config.json", **where)):
         raise FileNotFoundError(f"{source} holds no model: it has no config.json.")
-    check_saved_config(read_json(path), path)
+    check_saved_config(read_settings(path), path)
     try:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False, **where)
         integrity.disarm(config)
@@ -54,14 +53,14 @@ def load_model(auto_class: Any, source: Source, **options: Any) -> Any:
     return model
 
 
-def load_tokenizer(source: Source) -> Any:
-    _require_source(source, {})
+def load_tokenizer(source: Source, **where: Any) -> Any:
+    _require_source(source, where)
     for name in ("tokenizer_config.json", "tokenizer.json"):
-        if path := find(source, name):
-            read_json(path)
+        if path := find(source, name, **where):
+            read_settings(path)
     tokenizer, cause = None, ""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **where)
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         cause = f" {error}"
     # From a config alone, transformers makes a tokenizer with no words.
@@ -73,15 +72,13 @@ def load_tokenizer(source: Source) -> Any:
 def _require_source(source: Source, where: dict[str, Any]) -> None:
     if Path(source).is_dir():
         return
-    # `runs/typo` is a mistyped folder if `runs` exists, and is otherwise a repo id.
-    owner = Path(source).parent
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)) or (owner.name and owner.exists()):
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(source)):
         raise FileNotFoundError(f"There is no folder {source}; give that of a saved model.")
     absent = f"There is no folder {source}, and no such model could be fetched from the Hub."
     try:
         names = ("config.json", ADAPTER_CONFIG, "tokenizer_config.json", "tokenizer.json")
         found = any(find(source, name, **where) for name in names)
     except OSError as error:
-        raise FileNotFoundError(absent) from error
+        raise FileNotFoundError(f"{absent} {error}") from error
     if not found:
         raise FileNotFoundError(absent)

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
+from transformers import CONFIG_MAPPING, GenerationConfig, GenerationMixin, PreTrainedConfig
 
 from hf_state.atomic import replacing_file
 from hf_state.formats import check_version
@@ -31,8 +31,10 @@ _STOCK_OPTIONS = {
 
 def check_saved_config(saved: dict[str, Any], what: str | os.PathLike) -> None:
     """What must hold of a config.json's fields, and its backbone's, before any is put to use."""
-    if str(saved.get("model_type")).startswith("hf_state"):
+    if (kind := str(saved.get("model_type"))).startswith("hf_state"):
         check_version(saved.get("format_version", FORMAT_VERSION), FORMAT_VERSION, what)
+        if kind not in CONFIG_MAPPING:
+            raise ValueError(f"{what} has the unknown type {kind}. Upgrade hf_state to load it.")
     for name, part in saved.items():
         if name.endswith("_config") and isinstance(part, dict) and "model_type" in part:
             check_saved_config(part, what)
@@ -64,7 +66,7 @@ class SavedConfig(PreTrainedConfig):
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """Every `from_pretrained` comes here, before a single field has been looked at."""
         path = Path(kwargs.get("name_or_path") or "", "config.json")
-        check_saved_config({"model_type": cls.model_type, **config_dict}, path)
+        check_saved_config(config_dict, path)
         try:
             return super().from_dict(config_dict, **kwargs)
         except (AttributeError, StrictDataclassError, TypeError, ValueError) as error:

@@ -19,7 +19,7 @@ class CheckedSaving(PreTrainedModel):
     # Where the parameters are that a checkpoint holds under any head.
     _body: ClassVar[tuple[str, ...]] = ("model.",)
 
-    def save_pretrained(
+    def save_pretrained(  # type: ignore[override]
         self,
         save_directory: str | os.PathLike,
         is_main_process: bool = True,
@@ -62,7 +62,9 @@ class CheckedSaving(PreTrainedModel):
                 save_file({}, draft / weight_patterns(variant)[0])
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         """As in transformers, but damaged, missing and pickled weights are refused."""
         if kwargs.get("use_safetensors") is False:
             raise ValueError("hf_state reads safetensors only; leave out use_safetensors=False.")
@@ -72,6 +74,8 @@ class CheckedSaving(PreTrainedModel):
             followed = "_adapter_model_path" in (kwargs.get("adapter_kwargs") or {})
             if not followed and (base := integrity.adapter_base(source, **where)):
                 source, where = base, among(where, ACCESS)
+            if kwargs.get("config") is None:  # a newer format must be the first complaint
+                cls.config_class.from_pretrained(source, **where)
             integrity.check_model(source, kwargs.get("variant"), **where)
         # The shim needs trust, which would also let a folder's `custom_generate` run.
         kwargs |= {"use_safetensors": True, "trust_remote_code": False}

@@ -84,6 +84,8 @@ class RetrofitConfig(SavedConfig):
             name = type(mixers[0]).__name__
             raise ValueError(f"{name} is a mixer, not a graft; use Mix({name}(...), layers=[...]).")
         self.grafts = [GraftSpec.parse(graft) for graft in self.grafts]
+        if self.base_fingerprint and not self.base_name_or_path:
+            raise ValueError("A grafts-only save needs a base_name_or_path.")
         limit = getattr(self.text_config, "max_position_embeddings", None)
         if self.window is not None and not 2 <= self.window <= (limit or self.window):
             most = f" and at most {limit}, the backbone's position limit" if limit else ""

@@ -12,7 +12,7 @@ from transformers.utils.hub import DownloadKwargs, resolve_revision
 from hf_state.formats import read_tensors
 from hf_state.models.fingerprint import fingerprint
 from hf_state.models.folders import GRAFTS_VARIANT
-from hf_state.models.integrity import ACCESS, LOCATION, among, check_model, weight_files
+from hf_state.models.integrity import ACCESS, LOCATION, among, check_model
 from hf_state.models.loading import load_config, load_model
 from hf_state.models.pretrained import SavedModel
 from hf_state.retrofit.config import RetrofitConfig
@@ -74,7 +74,8 @@ class GraftsOnlySaving(SavedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Either kind of save. `base_name_or_path=` says where a base has moved to."""
         name_or_path = pretrained_model_name_or_path
-        access, where = among(kwargs, ACCESS), among(kwargs, LOCATION)
+        where: Any = among(kwargs, LOCATION)
+        access = among(where, ACCESS)
         config: Any = kwargs.get("config")
         if not isinstance(config, RetrofitConfig):
             saved, _ = RetrofitConfig.get_config_dict(config or name_or_path, **where)
@@ -91,7 +92,7 @@ class GraftsOnlySaving(SavedModel):
                 f"The grafts in {name_or_path} need the base model in {home}, which is gone. "
                 "Pass base_name_or_path= to say where it is."
             )
-        check_model(name_or_path, GRAFTS_VARIANT, **where)
+        [file] = check_model(name_or_path, GRAFTS_VARIANT, **where)
         base = _load_base(
             config.base_name_or_path,
             revision=config.base_revision,
@@ -103,7 +104,6 @@ class GraftsOnlySaving(SavedModel):
                 f"The weights of {config.base_name_or_path} are not those that the grafts in "
                 f"{name_or_path} were saved with. Pass base_name_or_path= to name the right ones."
             )
-        [file] = weight_files(name_or_path, GRAFTS_VARIANT, **where)
         weights = read_tensors(file)
         weights |= {f"backbone.{key}": value for key, value in base.state_dict().items()}
         config = copy.deepcopy(config)
@@ -138,4 +138,4 @@ def _load_base(name: Any, dtype: Any, **where: Any) -> PreTrainedModel:
 
 def _saved_dtype(name_or_path: Any, where: dict[str, Any]) -> str:
     """The dtype of the fingerprint, whatever the caller has since put in the config."""
-    return RetrofitConfig.get_config_dict(name_or_path, **where)[0]["dtype"]
+    return RetrofitConfig.get_config_dict(name_or_path, **where)[0].get("dtype", "auto")
