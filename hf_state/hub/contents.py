@@ -93,15 +93,17 @@ class Contents:
         path.write_text(json.dumps(saved, indent=2), "utf-8")
         self._add_tokenizer(model)
         shown = ("peft_type", "r", "lora_alpha", "target_modules", "modules_to_save")
-        lineage = (_base_of(model), "finetune") if base == self.repo_id else (base, "adapter")
-        self._add_card(model, *lineage, adapter={name: saved.get(name) for name in shown})
+        base, relation = (
+            (_base_of(model), "finetune") if base == self.repo_id else (base, "adapter")
+        )
+        self._add_card(model, base, relation, {name: saved.get(name) for name in shown})
 
     def add_lens(self, frame: Any) -> None:
         frame.save_pretrained(self.folder)
         model, tokenizer = frame._subject.inner, frame._subject.tokenizer
         self._add_tokenizer(model, tokenizer)
         settings = {"model": type(model).__name__, **recorded_settings(frame)}
-        metadata = {"library_name": "hf_state", "tags": ["hf_state", "lexframe"]}
+        metadata: dict[str, Any] = {"library_name": "hf_state", "tags": ["hf_state", "lexframe"]}
         # A model with an adapter has the name of its base, which the lens would not load onto.
         name = None if hasattr(model, "peft_config") else model.name_or_path
         if self._elsewhere(name):

@@ -1,11 +1,11 @@
 """What a model does not hold itself, and a push needs: its tokenizer and how it was trained."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from transformers import AutoTokenizer
-
+from hf_state.models.loading import load_tokenizer
 from hf_state.tasks.encoding import build_tokenizer
 
 
@@ -42,13 +42,8 @@ def own_tokenizer(model: Any, token: bool | str | None = None) -> Any:
         return tokenizer
     if symbols := getattr(model.config, "symbols", None):
         return build_tokenizer(symbols)
-    for name in filter(
-        None, (model.name_or_path, getattr(model.config, "base_name_or_path", None))
-    ):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name, token=token, trust_remote_code=False)
-        except (OSError, ValueError):
-            continue
-        if tokenizer.vocab_size > len(tokenizer.all_special_ids):  # or the folder had none
-            return tokenizer
+    names = model.name_or_path, getattr(model.config, "base_name_or_path", None)
+    for name in filter(None, names):
+        with suppress(OSError, ValueError):
+            return load_tokenizer(name, token=token)
     return None
