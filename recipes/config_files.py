@@ -8,7 +8,7 @@ from collections.abc import Collection
 from importlib import resources
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import yaml
 
@@ -16,6 +16,7 @@ from hf_state.reading import check_bytes, located, read_lines
 
 MAX_BYTES = 2**20
 MAX_DEPTH, MAX_VALUES = 16, 10_000  # with every alias written out
+TOO_DEEP = f"It is nested deeper than the limit of {MAX_DEPTH} levels."
 _TAGS = {
     f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "null", "seq", "map")
 }
@@ -27,10 +28,23 @@ class Scalar(str):
     place: str
     quoted: bool
 
-    def __new__(cls, text: str, place: str = "", quoted: bool = False) -> Self:
-        scalar = super().__new__(cls, text)
-        scalar.place, scalar.quoted = place, quoted
-        return scalar
+
+def place_of(value: Any) -> str:
+    """The file and the line where a value starts."""
+    if isinstance(value, dict | list) and value:
+        return place_of(next(iter(value)))
+    return getattr(value, "place", "")
+
+
+def is_bare(value: Any) -> bool:
+    """Whether it is a flag's text, or a file's with no quotes."""
+    return isinstance(value, str) and not getattr(value, "quoted", False)
+
+
+def unfolded(value: Any, name: str) -> Any:
+    """A flag may give a list or fields, as YAML."""
+    is_yaml = is_bare(value) and value.startswith(("[", "{"))
+    return _parse_yaml(value, f"--{name}") if is_yaml else value
 
 
 def shipped_configs() -> dict[str, str]:
@@ -55,7 +69,7 @@ def read_config(config: str, recipes: Collection[str]) -> dict[str, Any]:
         with located(config):
             check_bytes(Path(config), MAX_BYTES)
             text = "".join(read_lines(Path(config)))
-    fields = parse_yaml(text, config)
+    fields = _parse_yaml(text, config)
     recipe = fields.get("recipe") if isinstance(fields, dict) else None
     if str(recipe) not in recipes:
         fault = f"{config}: It names no recipe"
@@ -65,8 +79,8 @@ def read_config(config: str, recipes: Collection[str]) -> dict[str, Any]:
     return fields
 
 
-def parse_yaml(text: str, source: str) -> Any:
-    """Dicts, lists and `Scalar`s. Each alias is a copy, so that a flag changes one place only."""
+def _parse_yaml(text: str, source: str) -> Any:
+    """Dicts, lists and `Scalar`s. PyYAML's own loaders lose lines, and let a key stand twice."""
     values = count(1)
 
     def place(line: int) -> str:
@@ -75,13 +89,15 @@ def parse_yaml(text: str, source: str) -> Any:
     def build(node: yaml.Node, depth: int) -> Any:
         here = place(node.start_mark.line)
         if depth > MAX_DEPTH:
-            raise ValueError(f"{here}It is nested deeper than the limit of {MAX_DEPTH} levels.")
+            raise ValueError(f"{here}{TOO_DEEP}")
         if next(values) > MAX_VALUES:
             raise ValueError(f"{here}There are more values than the limit of {MAX_VALUES:,}.")
         if node.tag not in _TAGS:
             raise ValueError(f"{here}The tag {node.tag!r} is not read; a config holds only data.")
         if isinstance(node, yaml.ScalarNode):
-            return Scalar(node.value, here, quoted=node.style is not None)
+            scalar = Scalar(node.value)
+            scalar.place, scalar.quoted = here, node.style is not None
+            return scalar
         if isinstance(node, yaml.SequenceNode):
             return [build(item, depth + 1) for item in node.value]
         return _mapping([(build(k, depth + 1), build(v, depth + 1)) for k, v in node.value], here)
@@ -98,9 +114,7 @@ def parse_yaml(text: str, source: str) -> Any:
         line = text.count("\n", 0, error.position)
         raise ValueError(f"{place(line)}Remove the character {text[error.position]!a}.") from None
     except RecursionError:
-        raise ValueError(
-            f"{source}: It is nested deeper than the limit of {MAX_DEPTH} levels."
-        ) from None
+        raise ValueError(f"{source}: {TOO_DEEP}") from None
     return None if root is None else build(root, 0)
 
 

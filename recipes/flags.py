@@ -5,25 +5,25 @@ docstring becomes the help. A flag with dots, such as `--stages.0.steps`, sets o
 """
 
 import argparse
-import copy
 import dataclasses
 import inspect
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from functools import reduce
 from types import NoneType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import docstring_parser
 from transformers import TrainingArguments
 
-from hf_state.recipes.config_files import MAX_DEPTH, parse_yaml
-from hf_state.recipes.field_types import holds_text, part_type, place_of, typed
+from hf_state.recipes.config_files import MAX_DEPTH, TOO_DEEP, place_of, unfolded
+from hf_state.recipes.field_types import typed
 from hf_state.training.stage import Stage
 
 Parameters = Mapping[str, inspect.Parameter]
+# These take plain dicts for a dataclass, whose types tell `no` from false.
+_DATACLASSES = {"stages": list[Stage], "training": TrainingArguments}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -51,18 +51,19 @@ def parse_arguments(
     """The arguments of each function. The first one's docstring describes the command."""
     signatures = [inspect.signature(function, eval_str=True).parameters for function in functions]
     parameters = dict(ChainMap(*map(dict, reversed(signatures))))
-    hints = {name: _hint(parameter) for name, parameter in parameters.items()}
     parser = _parser(command, functions, parameters, fields, flags)
     given = vars(parser.parse_args(flags))
-    changes, values = given.pop("changes") or [], copy.deepcopy(fields) | given
+    changes, values = given.pop("changes") or [], fields | given
     for path, text in changes:
-        _override(values, hints, path, text)
+        if len(path) > MAX_DEPTH:
+            raise ValueError(f"--{'.'.join(path)}: {TOO_DEEP}")
+        values = _changed(values, path, text, ".".join(path))
     _check_known(values, parameters, "The config")
 
     arguments = {}
     for name, parameter in parameters.items():
         if name in values:
-            arguments[name] = _argument(values[name], parameter)
+            arguments[name] = _argument(values[name], name, parameter.annotation)
         elif parameter.default is parameter.empty:
             raise ValueError(f"--{name} needs a value. See `{parser.prog} --help`.")
         else:
@@ -70,47 +71,29 @@ def parse_arguments(
     return [{name: arguments[name] for name in signature} for signature in signatures]
 
 
-def _hint(parameter: inspect.Parameter) -> Any:
-    """Two parameters take plain dicts for a dataclass, whose types tell `no` from false."""
-    optional = {NoneType}.intersection(get_args(parameter.annotation))
-    if parameter.name == "stages":
-        return list[Stage], *optional
-    if parameter.name == "training":
-        # `fsdp` is declared as text, and also takes true.
-        types = {field.name: field.type for field in dataclasses.fields(TrainingArguments)}
-        return types | {"fsdp": Any}, *optional
-    return parameter.annotation
+def _changed(within: Any, path: list[str], text: str, name: str) -> Any:
+    """A copy with `text` at this path."""
+    if not path:
+        return text
+    part, *rest = path
+    if isinstance(within := unfolded(within, name), list):
+        items = {str(index): item for index, item in enumerate(within)}
+        if part not in items:
+            raise ValueError(f"--{name}: {part!r} must be an index, from 0 to {len(items) - 1}.")
+        return list(_changed(items, path, text, name).values())
+    entries = within if isinstance(within, dict) else {}
+    return entries | {part: _changed(entries.get(part), rest, text, name)}
 
 
-def _override(values: dict[str, Any], hints: dict[str, Any], path: list[str], text: str) -> None:
-    flag = "--" + ".".join(path)
-    if len(path) > MAX_DEPTH:
-        raise ValueError(f"{flag} is nested deeper than the limit of {MAX_DEPTH} levels.")
-    is_yaml = text.startswith(("[", "{")) and not holds_text(reduce(part_type, path, hints))
-    within: Any = values
-    for depth, part in enumerate(path, start=1):
-        key: Any = part
-        if isinstance(within, list):
-            if part not in map(str, range(len(within))):
-                raise ValueError(f"{flag}: {part!r} must be an index, from 0 to {len(within) - 1}.")
-            key = int(part)
-        if depth == len(path):
-            within[key] = parse_yaml(text, flag) if is_yaml else text
-            return
-        inner = within[key] if isinstance(within, list) else within.get(key)
-        within[key] = inner = inner if isinstance(inner, dict | list) else {}
-        within = inner
-
-
-def _argument(source: Any, parameter: inspect.Parameter) -> Any:
-    """What was typed, as the parameter's type. A dataclass is built from its fields."""
-    value = typed(source, _hint(parameter), parameter.name)
-    if not dataclasses.is_dataclass(parameter.annotation) or not isinstance(value, dict):
+def _argument(source: Any, name: str, declared: Any) -> Any:
+    """What was typed, as its parameter's type. A dataclass is built from its fields."""
+    hint: Any = _DATACLASSES.get(name, declared)
+    value = typed(source, hint | None if NoneType in get_args(declared) else hint, name)
+    if not (isinstance(declared, type) and dataclasses.is_dataclass(declared)):
         return value
-    build: Any = parameter.annotation
-    _check_known(source, inspect.signature(build).parameters, parameter.name)
+    _check_known(unfolded(source, name), inspect.signature(declared).parameters, name)
     try:
-        return build(**value)
+        return declared(**value)
     except ValueError as error:
         raise ValueError(f"{place_of(source)}{error}") from None
 

@@ -148,7 +148,7 @@ def switch(**changes):
         ([*TRAIN, "--task", "a.csv", "--rule", "likelihood"], None, "drop --rule"),
         ([*TRAIN, "--rule", "teacher-forcing", "--outputs_only"], None, "outputs_only forbids"),
         ([*TRAIN, "--sed", "1"], None, "--sed"),
-        ([*TRAIN, "--seed", "x"], None, "seed: Expected a whole number"),
+        ([*TRAIN, "--seed", "x"], None, "seed should be a valid integer"),
         ([*TRAIN, "--seed", "-1"], None, "seed must be"),
         ([*TRAIN, "--max_steps", "0"], None, "max_steps must be at least 1"),
         ([*TRAIN, "--rule", "soft"], None, "likelihood"),

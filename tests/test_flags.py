@@ -75,6 +75,9 @@ def test_a_name_stays_text(name):
         ("max_steps", "1_000", 1000),
         ("max_steps", "010", 10),
         ("max_steps", "12.0", 12),
+        ("max_steps", "12.", 12),
+        ("rule", "Auto", "auto"),
+        ("output_dir", "~/runs", Path.home() / "runs"),
         ("rates", "[1e-3, 2]", (0.001, 2.0)),
         ("tasks", "cups", ["cups"]),
         ("rule", "no", "no"),
@@ -103,6 +106,7 @@ def test_a_value_is_read_by_the_type_of_its_field(path, text, expected):
 @pytest.mark.parametrize("text", ["a: b", "[1]", "{x}", "# y", "'quoted'", "100%", "!x *y"])
 def test_a_flag_for_text_is_not_yaml(text):
     assert parse("", "--only", text)["only"] == parse("", f"--task={text}")["task"] == text
+    assert parse("", "--training.run_name", text)["training"] == {"run_name": text}
 
 
 def test_a_flag_overrides_one_field_at_any_depth_and_no_alias_of_it():
@@ -140,19 +144,20 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         ("task: a\ntask: b", "line 3: The key 'task' appears twice"),
         ("training: {bf16: no,\n  bf16: yes}", "line 3: The key 'bf16' appears twice"),
         ("Max_Steps: 1", "line 2: The config has an unknown field 'Max_Steps'; is it max_steps?"),
-        ("max_steps: 1.5", "line 2: Bad value for max_steps: Expected a whole number, not '1.5'"),
-        ("max_steps: 1,000", "line 2: Bad value for max_steps"),
-        ("max_steps: 1e999999999", "line 2: Bad value for max_steps"),
-        ("rates: [0.1,\n  nan]", "line 3: Bad value for rates.1: Expected a number"),
-        ("rule: soft", "line 2: Bad value for rule: Expected one of auto, no"),
+        ("max_steps: 1.5", "line 2: max_steps should be a valid integer, not '1.5'"),
+        ("max_steps: true", "line 2: max_steps should be a valid integer"),
+        ("max_steps: 1,000", "line 2: max_steps should be a valid integer"),
+        ("max_steps: 1e999999999", "line 2: max_steps should be a valid integer"),
+        ("rates: [0.1,\n  nan]", "line 3: rates.1 should be a finite number"),
+        ("rule: soft", "line 2: rule should be 'auto' or 'no', not 'soft'"),
         ("task:", "line 2: --task needs a value"),
-        ("task: {class_path: this.s}", "line 2: Bad value for task: Expected text"),
+        ("task: {class_path: this.s}", "line 2: task should be a valid string"),
         ("task: !!python/name:os.system", "line 2: The tag"),
-        ("training:\n  bf16: maybe", "line 3: Bad value for training.bf16: Expected true or false"),
+        ("training:\n  bf16: maybe", "line 3: training.bf16 should be a valid boolean"),
         ("training:\n  deepspeed: a.json", "line 3: training.deepspeed is refused"),
         ("training: {hub_token: x}", "line 2: training.hub_token is refused"),
         ("models: {a: {attn_implementation: a/b}}", "line 2: models.a.attn_implementation is ref"),
-        ("models: {a: {dtype: onnx}}", "line 2: Bad value for models.a.dtype: Expected one of"),
+        ("models: {a: {dtype: onnx}}", "line 2: models.a.dtype should be 'float32', "),
         ("training:\n\tbf16: true", "line 3: It is not valid YAML"),
         ("task:\xa0a\nrule: no", "no-break spaces"),
         ("task: \x1b", "line 2: Remove the character '\\x1b'"),
@@ -177,10 +182,12 @@ def test_a_fault_names_the_file_the_line_and_the_cause(text, cause):
     ("flags", "cause"),
     [
         ("--stages.1.steps 2", "--stages.1.steps: '1' must be an index, from 0 to 0"),
-        ("--max_steps.x 2", "Bad value for max_steps"),
+        ("--max_steps.x 2", "max_steps should be a valid integer"),
         ("--tasks [a", "--tasks: It is not valid YAML"),
         ("--trainig.bf16 true", "Unrecognized arguments: --trainig.bf16"),
         ("--training.resume_from_checkpoint a", "is refused"),
+        ("--training.fsdp_config {hub_token:,}", "fsdp_config.hub_token is refused"),
+        ("--models" + ".a" * 16 + " 1", "nested deeper than the limit of 16"),
         ("--task", "expected one argument"),
     ],
 )
