@@ -74,7 +74,8 @@ def _items(cell: Any) -> list[Any]:
 def _labels_are_phrases(cells: list[tuple[int, Any]]) -> bool:
     """Whether text such as `not valid` is one label, rather than too few or too many.
 
-    A phrase recurs, repeats no word, is not all numbers, and seldom has a word for each token.
+    A phrase recurs in rows of different lengths, repeats no word, is not all numbers, and seldom
+    has a word for each token.
     """
     if not all(isinstance(labels, str) for _, labels in cells):
         return False
@@ -84,7 +85,7 @@ def _labels_are_phrases(cells: list[tuple[int, Any]]) -> bool:
         if len(set(words)) < len(words) or re.fullmatch(r"[-\d.\s]+", text):
             return False
     fitting = sum(length == len(phrases[text]) for length, text in long)
-    return 2 * fitting < len(long) and 2 * len(phrases) <= len(long)
+    return 2 * fitting < len(long) and 2 * len(phrases) <= len(set(long))
 
 
 def _labels(cell: Any, length: int, phrases: bool, per_token: bool) -> list[str | None]:
@@ -100,9 +101,11 @@ def _labels(cell: Any, length: int, phrases: bool, per_token: bool) -> list[str 
     if len(given) == 1 and not (per_token and isinstance(cell, list)):
         given = ([None] * length + given)[1:]
     if len(given) != length:
+        as_phrase = ', as ["two words"] if it has spaces' * (type(cell) is str)
         raise ValueError(
             f"It has {length:,} token{'s' * (length != 1)} but {len(given):,} "
-            f"label{'s' * (len(given) != 1)}; give one label for each token, or one for the row."
+            f"label{'s' * (len(given) != 1)}; give one label for each token, or one for the "
+            f"row{as_phrase}."
         )
     while given and given[-1] is None:
         given.pop()

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain, count, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ _CSV, _PARQUET = (".csv", ".tsv"), (".parquet",)
 SUFFIXES = (".jsonl", ".ndjson", ".json", *_CSV, *_PARQUET)
 # The first is in no file. It wins for a single column, whose cells may then hold any of the rest.
 _DELIMITERS = "\x1f,;\t|"
-_TITLE_ROWS = 20
 _PARQUET_BATCH = 256
 
 Form = tuple[str, ...]
@@ -94,26 +93,21 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _csv_rows(lines: Iterator[str], forms: tuple[Form, ...], keep_spaces: bool) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    opening = list(islice(lines, _TITLE_ROWS))
-    index, delimiter, header = _find_header(opening, set(chain(*forms)))
-    with located(f"Row {index + 1}"):
-        places = _places(header, forms)
+    # A spreadsheet saves a blank row as its delimiters.
+    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(f'{_DELIMITERS}" \n'))
+    first, heading = next(filled, (1, ""))
+    delimiter = max(_DELIMITERS, key=heading.count)
     reader = csv.reader(
-        chain(opening[index + 1 :], lines),
+        chain([heading], lines),
         delimiter=delimiter,
-        skipinitialspace=not keep_spaces or f"{delimiter} " in opening[index],
+        skipinitialspace=not keep_spaces or f"{delimiter} " in heading,
         strict=True,
     )
-    for number in count(index + 2):
-        try:
-            cells = next(reader, None)
-        except csv.Error:
-            raise ValueError(
-                f'Row {number}: A quote is not closed at the end of its cell; write "" for a " '
-                "inside quotes."
-            ) from None
-        if cells is None:
-            return
+    rows = _numbered(reader, first)
+    _, header = next(rows)
+    with located(f"Row {first}"):
+        places = _places(tuple(header), forms)
+    for number, cells in rows:
         if "".join(cells[len(header) :]).strip():
             raise ValueError(
                 f"Row {number}: It has more cells than the header; quote any {delimiter!r}."
@@ -124,20 +118,16 @@ def _csv_rows(lines: Iterator[str], forms: tuple[Form, ...], keep_spaces: bool) 
             yield number, row
 
 
-def _find_header(lines: list[str], names: set[str]) -> tuple[int, str, tuple[str, ...]]:
-    """The index of the first line with the most of these names, its delimiter and its cells."""
-
-    def merit(candidate: tuple[int, str, tuple[str, ...]]) -> tuple[int, int, int]:
-        index, _, cells = candidate
-        return len(names & {cell.strip().lower() for cell in cells}), -index, len(cells)
-
-    candidates = [
-        (index, mark, tuple(next(csv.reader([line], delimiter=mark, skipinitialspace=True))))
-        for index, line in enumerate(lines)
-        for mark in _DELIMITERS
-        if not line.isspace()
-    ]
-    return max(candidates, key=merit, default=(0, ",", ()))
+def _numbered(reader: Iterator[list[str]], number: int) -> Iterator[tuple[int, list[str]]]:
+    try:
+        for cells in reader:
+            yield number, cells
+            number += 1
+    except csv.Error:
+        raise ValueError(
+            f'Row {number}: A quote is not closed at the end of its cell; write "" for a " '
+            "inside quotes."
+        ) from None
 
 
 def _parquet_rows(path: Path, forms: tuple[Form, ...]) -> Rows:

@@ -32,7 +32,7 @@ def lines(*rows):
     [
         ("a.csv", "tokens,labels\n007 NA é,null 1 1\nNA,1\n"),
         ("a.CSV", "\ufeffid; Labels ;TOKENS\r\n1;null 1 1;007 NA é\r\n;;\r\n\r\n2;1;NA"),
-        ("a.csv", 'sep=,\nMy rows\n\ntokens, labels\n"007  NA é", "null 1 1"\nNA,1,\n'),
+        ("a.csv", ',\n\ntokens, labels\n"007  NA é", "null 1 1"\nNA,1,\n'),
         ("a.tsv", "tokens\tlabels\r['007', 'NA', 'é']\t['null' '1' '1']\r[\"NA\"]\t[1]\r"),
         (
             "a.tsv",
@@ -60,7 +60,7 @@ def test_one_table_in_many_forms(tmp_path, name, content):
     [
         ([0, 1], True, ("0 1", "_ true")),
         ("a b", [0], ("a b", "_ 0")),
-        ("a b c", "not ok", ("a b c", "_ _ not ok")),
+        ("a b c", '["not ok"]', ("a b c", "_ _ not ok")),
         ("a b", "B I", ("a b", "B I")),
         ("[ ]", "0 1", ("[ ]", "0 1")),
         ("a b", "[np.True_, np.False_]", ("a b", "true false")),
@@ -77,6 +77,11 @@ def test_labels_for_each_token_or_for_the_row(tmp_path, tokens, labels, expected
     assert (
         read(tmp_path, "a.jsonl", 2 * lines({"tokens": tokens, "labels": labels})) == [expected] * 2
     )
+
+
+def test_a_phrase_on_rows_of_different_lengths_is_one_label(tmp_path):
+    rows = read(tmp_path, "a.csv", "tokens,labels\na b c,not ok\na,not ok\nb,ok")
+    assert rows == [("a b c", "_ _ not ok"), ("a", "not ok"), ("b", "ok")]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv", "json"])
@@ -102,6 +107,9 @@ def test_class_labels_in_parquet_keep_their_names(tmp_path):
         ("a.parquet", "words", "The file is not valid Parquet"),
         ("a.csv", "tokens,labels\n", "No row has a labelled token"),
         ("a.csv", "tokens;tags\na;1", "Row 1: There is no column `labels`, only 'tokens', 'tags'"),
+        ("a.csv", ";\nMy rows\ntokens;labels\na;1", "Row 2: There is no column .*only 'my rows'"),
+        ("a.csv", ";;\n", "Row 1: There is no column `tokens` and `labels`, only none"),
+        ("a.csv", "tokens,labels" + "\na b c,on off" * 9, "Row 2: It has 3 tokens but 2 labels"),
         ("a.csv", "tokens,labels,Labels\na,1,2", "Row 1: Two columns"),
         ("a.csv", "tokens,labels\na,1\n\na b c,0 1", "Row 4: It has 3 tokens but 2 labels"),
         ("a.csv", "tokens,labels" + "\na b c,0 1" * 9, "Row 2: It has 3 tokens but 2 labels"),
