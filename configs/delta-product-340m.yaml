@@ -32,3 +32,4 @@ training:
   logging_steps: 50
   save_steps: 1000
   dataloader_num_workers: 1
+  dataloader_prefetch_factor: 64

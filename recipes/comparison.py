@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -155,11 +155,11 @@ class _Cell:
         self.root.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.root, prefix=".saving-") as scratch:
             draft, tokenizer = Path(scratch, "run"), build_tokenizer(task.symbols)
-            results = asdict(record)
-            fields = {"settings": results.pop("settings"), "results": results}
-            save_run(
-                draft, False, model, tokenizer, results=asdict(record), card="model", fields=fields
-            )
+            # --retime rewrites results.json alone, so the card has no times.
+            shown = {name: value for name, value in vars(record).items() if "seconds" not in name}
+            fields = {"settings": shown.pop("settings"), "results": shown}
+            save_run(draft, False, model, tokenizer, results=None, card="model", fields=fields)
+            record.write(draft)
             if not folder.exists():  # as it would if another process had the same cell
                 draft.rename(folder)
         where = f" at {record.first_failing_length:,}" if record.first_failing_length else ""

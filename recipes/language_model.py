@@ -248,6 +248,7 @@ class _Trainer(SharedTrainer):
             self.train_dataset,
             self.args.per_device_train_batch_size,
             num_workers=self.args.dataloader_num_workers,
+            prefetch_factor=self.args.dataloader_prefetch_factor,
             pin_memory=self.args.dataloader_pin_memory,
         )
 

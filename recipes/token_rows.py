@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from hf_state.tasks.text import stream_rows
 
-_DOCUMENTS_AT_ONCE = 2048  # they are tokenised together, and their rows are shuffled together
+_CHARACTERS_AT_ONCE = 2_000_000  # are tokenised together, and their rows are shuffled together
 
 
 class Windows(Dataset):
@@ -79,7 +79,7 @@ class StreamedRows(IterableDataset):
 
     def _rows(self, texts: Iterator[str], random: np.random.Generator) -> Iterator[Tensor]:
         spare = torch.zeros(0, dtype=torch.long)
-        while batch := list(islice(texts, _DOCUMENTS_AT_ONCE)):
+        while batch := leading(texts, _CHARACTERS_AT_ONCE):
             encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)["input_ids"]
             tokens = torch.cat([spare, *(torch.tensor(ids, dtype=torch.long) for ids in encoded)])
             used = len(tokens) - len(tokens) % self.length

@@ -2,6 +2,7 @@
 
 import json
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -187,4 +188,11 @@ def test_the_recipe_saves_a_model_and_a_card_of_its_results(run, tmp_path):
     assert [(row["length"], row["asked"]) for row in rows] == [(0, 3), (300, 3)]
     card = ModelCard.load(tmp_path / "out/README.md").text
     assert f"| 300 | {rows[1]['right']} of 3" in card
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.window == 16
+
+
+def test_an_interrupted_test_leaves_the_trained_model(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_state.recipes.babi.score", Mock(side_effect=InterruptedError))
+    with pytest.raises(AssertionError):
+        run("--max_steps", 1)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.window == 16

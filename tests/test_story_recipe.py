@@ -3,8 +3,8 @@ import re
 import shutil
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
-import pytest as np
 import torch
 import yaml
 from backbones import backbone

@@ -30,47 +30,72 @@ def managed() -> Iterator[None]:
 
 
 def in_step(
-    model: nn.Module, run: Callable[[], dict[Key, Tensor]], *, repeats: bool
+    model: Any, run: Callable[[], dict[Key, Tensor]], *, repeats: bool
 ) -> dict[Key, Tensor]:
     """The states that `run` gets from the model's layers, at no risk to the other processes.
 
     Args:
-        repeats: Whether a layer may run more than once. If not, FSDP2 gathers one at a time.
+        repeats: Whether a layer may run more than once. If not, FSDP2 may gather one at a time.
     """
-    if not _among_others():
+    if not _is_wrapped(model):
         return run()
+    _check_checkpointing(model)
     units = Units(model)
-    if repeats:
+    # The weights of any other part, such as a whole decoder, may be read without calling it.
+    layered = all(is_layer(unit, model) or not [*unit.children()] for unit in units.inner)
+    if at_once := repeats or not layered:
         units.gather()
     else:
         units.reduce_unused()
     with managed():
         states = run()
     if not any(state.requires_grad for state in states.values()):
-        if repeats:
+        if at_once:
             units.release()
         return states
-    sharded = set() if repeats else {id(p) for unit in units.inner for p in unit.parameters()}
+    sharded = set() if at_once else {id(p) for unit in units.inner for p in unit.parameters()}
     whole = [p for p in model.parameters() if p.requires_grad and id(p) not in sharded]
-    joined = _Backward.apply(units if repeats else None, len(states), *states.values(), *whole)
+    joined = _Backward.apply(units if at_once else None, len(states), *states.values(), *whole)
     return dict(zip(states, joined, strict=True))
+
+
+def is_layer(module: Any, model: Any) -> bool:
+    """Whether transformers would make it a unit of FSDP2, which gives it a subclass."""
+    return any(kind.__name__ in (model._no_split_modules or ()) for kind in type(module).__mro__)
 
 
 def agreed(draw: int, module: nn.Module) -> int:
     """The first process's `draw`, if DDP or FSDP2 is running `module`."""
-    if not _among_others() or not (
-        nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-        or getattr(module, "_is_fsdp_managed_module", False)
-    ):
+    if not _is_wrapped(module):
         return draw
     shared = [draw]
     distributed.broadcast_object_list(shared)
     return shared[0]
 
 
-def _among_others() -> bool:
-    running = distributed.is_available() and distributed.is_initialized()
-    return running and not torch.compiler.is_compiling() and not _managed.get()
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 holds any part of it."""
+    return any(getattr(part, "_is_fsdp_managed_module", False) for part in module.modules())
+
+
+def _is_wrapped(module: nn.Module) -> bool:
+    """Whether DDP or FSDP2 is running it, and so all processes make this call."""
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return False
+    if torch.compiler.is_compiling() or _managed.get():
+        return False
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return ddp is not None or is_sharded(module)
+
+
+def _check_checkpointing(model: Any) -> None:
+    """torch's wrapper runs a layer again on a cache that has moved on since."""
+    wrapped = (getattr(part, "_checkpoint_wrapped_module", None) for part in model.modules())
+    if any(is_layer(layer, model) for layer in wrapped):
+        raise ValueError(
+            "FSDP's own activation checkpointing is not supported, as layers change their state. "
+            "Drop it from `fsdp_config`, and ask for `activation_checkpointing=True`."
+        )
 
 
 class Units:

@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 from transformers import TrainingArguments
 
+from hf_state.models.sharding import is_layer
+
 
 @contextmanager
 def failing_together(args: TrainingArguments) -> Iterator[None]:
@@ -41,10 +43,10 @@ def from_all(args: TrainingArguments, value: Any) -> list[Any]:
 
 
 @torch.no_grad()
-def copy_from_first(model: nn.Module, device: torch.device) -> None:
+def copy_from_first(model: nn.Module, args: TrainingArguments) -> None:
     """New weights differ between processes that were not seeded alike."""
-    for parameter in model.parameters():
-        distributed.broadcast(value := parameter.detach().to(device).contiguous(), 0)
+    for parameter in model.parameters() if args.world_size > 1 else ():
+        distributed.broadcast(value := parameter.detach().to(args.device).contiguous(), 0)
         parameter.copy_(value)
 
 
@@ -65,9 +67,8 @@ def average(tensors: list[Tensor]) -> None:
 
 
 def shardable_layers(model: Any) -> list[nn.Module]:
-    """Those that transformers would give to FSDP2, inner ones first."""
-    names = model._no_split_modules or ()
-    return [module for module in model.modules() if type(module).__name__ in names][::-1]
+    """Inner ones first, as `fully_shard` wants them."""
+    return [module for module in model.modules() if is_layer(module, model)][::-1]
 
 
 def sharded_copy(model: nn.Module, device: torch.device) -> Any:

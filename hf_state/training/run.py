@@ -20,7 +20,7 @@ from hf_state.retrofit.latent import Latent
 from hf_state.retrofit.pause import Pause
 from hf_state.training import checkpoints
 from hf_state.training.arguments import decisive, shards
-from hf_state.training.replicas import failing_together
+from hf_state.training.replicas import copy_from_first, failing_together
 from hf_state.training.retention import Retainer, base_of, sample_rows
 from hf_state.training.rows import Row, Rows
 from hf_state.training.shared import last_checkpoint
@@ -57,6 +57,7 @@ class Run:
             self.rows.append(self._stage_rows(index))
             if (spec := retention_of(stage)) and spec.dataset and spec not in self.retained:
                 self.retained[spec] = self._retained_rows(spec)
+        copy_from_first(model, args)
         self.records = self._records()
         self.found = list(map(last_checkpoint, self.arguments, self.records))
         self.samples: dict[tuple[int, int], list[Row]] = {}

@@ -7,7 +7,7 @@ the weights are whole during a step; between steps they are sharded, as the opti
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +33,16 @@ def last_checkpoint(args: TrainingArguments, record: dict[str, Any]) -> Any:
 
 
 class SharedTrainer(Trainer):
-    """Leaves a whole, plain model on the device of every process.
+    """Takes a model that is the same in every process, and leaves it whole on each one's device.
 
     Args:
         title: Names the run in messages.
         record: All that decides the weights. It is saved with each checkpoint.
         **options: Any other argument of `Trainer`.
     """
+
+    model: Any
+    optimizer: Any
 
     def __init__(
         self, model: Any, args: Any, *, title: str, record: dict[str, Any], **options: Any
@@ -104,8 +107,6 @@ class SharedTrainer(Trainer):
         return 0
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        if self.args.world_size > 1:
-            replicas.copy_from_first(self.whole, self.args.device)
         if self._shards:
             self.whole.cpu()
             self.model = self.model_wrapped = replicas.sharded_copy(self.whole, self.args.device)
@@ -124,7 +125,7 @@ class SharedTrainer(Trainer):
     def _sync_replicated_trainable_parameters(self, model: Any) -> None:
         """It would average at every backward pass."""
 
-    def _defer_fsdp_gradient_reduction(self) -> AbstractContextManager:
+    def _defer_fsdp_gradient_reduction(self) -> Any:
         return nullcontext()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -133,7 +134,7 @@ class SharedTrainer(Trainer):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._shards:
             return super()._save_optimizer_and_scheduler(output_dir)
-        optimizer = self.optimizer.optimizer  # type: ignore[union-attr]
+        optimizer = self.optimizer.optimizer
         state = replicas.gathered_state(optimizer, keep=self.args.should_save)
         with optimizer.register_state_dict_post_hook(lambda *_: state):
             return super()._save_optimizer_and_scheduler(output_dir)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import PreTrainedModel
 
 from hf_state.hub.provenance import own_tokenizer, record
-from hf_state.models.sharding import Units
+from hf_state.models.sharding import is_sharded
 from hf_state.training.stage import Stage
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def train(
             f"train takes a causal LM without adapters, not {type(model).__name__}; "
             "a stage's lora_rank adds one."
         )
-    if Units(model).all:
+    if is_sharded(model):
         raise ValueError("This model is sharded already; give train a whole one, and `fsdp=True`.")
     stages = [Stage.parse(stage) for stage in stages]
     if not stages:

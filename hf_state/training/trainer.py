@@ -28,8 +28,6 @@ class StageTrainer(SharedTrainer):
         dropout: Whether the backbone runs in training mode.
     """
 
-    model: Any
-
     def __init__(
         self,
         model: Any,

@@ -1,6 +1,7 @@
 """The configs for 8 GPUs, on the meta device."""
 
 import re
+from contextlib import nullcontext
 from importlib import resources
 from pkgutil import resolve_name
 
@@ -19,6 +20,12 @@ from hf_state.training.replicas import shardable_layers
 from hf_state.training.trainable import chosen_names
 
 GPUS = 8
+
+
+@pytest.fixture(autouse=True)
+def _no_autocast(monkeypatch):
+    """Kernels switch it off, and torch knows of none on the meta device."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
 
 
 def read(name, folder):

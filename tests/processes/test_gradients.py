@@ -22,6 +22,9 @@ from contract import VOCAB, positions, randomised
 from launching import TORCHRUN, launch
 from peft import get_peft_model
 from torch import distributed
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -37,6 +40,7 @@ from transformers import (
 
 import hf_state as hs
 from hf_state.training.replicas import shardable_layers
+from hf_state.training.sites import mix_sites
 
 NFSM, DELTA = hs.NFSM(num_heads=2, num_states=3), hs.DeltaProduct(num_heads=2, head_dim=4)
 MIX, RANDOM = hs.Mix(DELTA, layers=[1]), hs.Loop(layers=[1], passes=4, min_passes=1)
@@ -70,6 +74,12 @@ MODELS = {
     "tied": lambda: randomised(hs.retrofit(backbone(tie_word_embeddings=True), MIX, window=6)),
 }
 
+FOR_ONE_CASE = {
+    "stock": backbone,
+    "pondering": partial(grafted, hs.Loop(layers=[1], passes=8, ponder_cost=0.1)),
+    "pausing": partial(grafted, MIX, hs.Pause(token=END, pauses=1)),
+}
+
 
 def row(length, labelled=True):
     """Only long rows hold a thought."""
@@ -86,7 +96,7 @@ ROWS = [each for step in STEPS for each in step]
 
 def fresh(name):
     torch.manual_seed(0)
-    return (backbone if name == "stock" else MODELS[name])().train()
+    return (MODELS | FOR_ONE_CASE)[name]().train()
 
 
 def whole(tensor):
@@ -115,6 +125,14 @@ def by_layer(model):
     return fully_shard(model)
 
 
+def nested(model):
+    """The decoder, the backbone and the grafts' own modules are units too."""
+    sites = [site.module for site in mix_sites(model)]
+    for unit in (*shardable_layers(model), *sites, model.backbone.model, model.backbone):
+        fully_shard(unit)
+    return fully_shard(model)
+
+
 def as_accelerate_does(model):
     """Its own function, which an Accelerator would call only on a GPU."""
     plugin = FullyShardedDataParallelPlugin(
@@ -125,7 +143,12 @@ def as_accelerate_does(model):
     return fsdp2_prepare_model(stub, model)
 
 
-WRAPPERS = {"ddp": DistributedDataParallel, "fsdp": by_layer, "accelerate": as_accelerate_does}
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "fsdp": by_layer,
+    "accelerate": as_accelerate_does,
+    "nested": nested,
+}
 
 
 def padded(rows):
@@ -192,10 +215,13 @@ class Noting(TrainerCallback):
         self.sharded |= {isinstance(tensor, DTensor) for tensor in tensors}
 
 
-def arguments(folder, wrapper, rank, **options):
-    """One process takes both rows of a step in one batch."""
+def arguments(folder, wrapper, rank, same_batches=False, **options):
+    """One process takes both rows of a step, in one batch or in two."""
     defaults = {"optim": "sgd", "learning_rate": 0.01, "save_strategy": "no", "use_cpu": True}
     defaults |= {"per_device_train_batch_size": 2 if rank is None else 1, "disable_tqdm": True}
+    if same_batches and rank is None:
+        defaults |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    defaults["max_grad_norm"] = 1e6  # clipping would hide a wrong scale
     return TrainingArguments(folder, fsdp=wrapper == "fsdp", **defaults | options)
 
 
@@ -244,6 +270,17 @@ def mistake(rows, message, wrapper, rank, folder):
     return {}
 
 
+def refusals(wrapper, rank, folder):
+    model = fresh("hybrid")
+    if rank is not None:
+        apply_activation_checkpointing(model, check_fn=shardable_layers(model).__contains__)
+        with pytest.raises(ValueError, match="FSDP's own activation checkpointing"):
+            by_layer(model)(**padded(ROWS))
+        with pytest.raises(ValueError, match="sharded already"):
+            hs.train(by_layer(fresh("mix")), ROWS, stages=[hs.Stage(steps=1)])
+    return {}
+
+
 def state_row(length):
     labels = [[i % 3, i % 2] for i in range(length)]
     return {"input_ids": row(length)["input_ids"], "state_labels": labels}
@@ -270,6 +307,11 @@ BY_TRAIN = {
     "truncated depth": train("random_loop", {"passes": (1, 4), "gradient_passes": 1}),
     "retention": train("mix", {"retention": {"num_rows": 3, "length": 5}}, {"lora_rank": 2}),
     "state labels": train("mix", {"loss": "state"}, rows=[*map(state_row, (9, 3, 5))]),
+    # These two losses are means within a batch, so one process must see the same batches.
+    "ponder cost": train("pondering", ALL, same_batches=True),
+    "attention": train("replaced_attention", {"loss": "attention"}, same_batches=True),
+    "pauses": train("pausing", ALL),
+    "clipping": train("mix", ALL, max_grad_norm=0.01, learning_rate=1.0),
     "resuming": resumed,
     "a bad token": partial(mistake, [row(5), {"input_ids": [3, VOCAB, 4]}], "outside the model"),
 }
@@ -282,8 +324,10 @@ BY_HAND = {
 }
 WAYS = [
     ("train", BY_TRAIN, ["ddp", "fsdp"]),
-    ("loop", BY_HAND, WRAPPERS),
+    ("loop", BY_HAND, ["ddp", "fsdp", "accelerate"]),
     ("two calls", {n: partial(in_two_calls, n) for n in ("mix", "window")}, ["fsdp", "accelerate"]),
+    ("by hand", {"refusals": refusals}, ["fsdp"]),
+    ("loop", {n: own(n) for n in ("replaced_attention", "window")}, ["nested"]),
     ("Trainer", {n: partial(plain_trainer, n) for n in ("random_loop", "feedback")}, ["ddp"]),
 ]
 CASES = {

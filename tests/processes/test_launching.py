@@ -18,7 +18,7 @@ from hf_state.tasks.text import train_tokenizer
 
 MODULE, SCRIPT = ["-m", "hf_state.recipes.cli"], ["--no-python", "hf-state"]
 LINES = [f"line {n} says one two three {n * n} and ends\n" for n in range(200)]
-SGD = ["--training.optim", "sgd", "--training.save_steps", "2"]
+SGD = ["--training.optim", "sgd", "--training.save_steps", "2", "--training.max_grad_norm", "99"]
 
 
 def accelerate(kind):
