@@ -88,7 +88,8 @@ def _converted(value: Any, options: dict[Any, Any]) -> Any:
         choices = {str(choice).lower(): choice for choice in get_args(options.get(Literal))}
         value = choices.get(value.lower(), str(value))
     checks = {int: _WHOLE, float: FiniteFloat, Path: str, Literal: options.get(Literal)}
-    value = TypeAdapter(reduce(or_, (checks.get(k, k) for k in options))).validate_python(value)
+    union: Any = reduce(or_, (checks.get(kind, kind) for kind in options))
+    value = TypeAdapter(union).validate_python(value)
     if Path in options:
         return Path(value).expanduser() if value.startswith("~/") else Path(value)
     return value
