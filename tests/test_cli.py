@@ -14,8 +14,8 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 import hf_state as hs
 from hf_state.recipes import cli, demo, nfsm
 from hf_state.recipes.output import saving
-from hf_state.tasks import TASKS, load_task
-from hf_state.tasks.catalog import FAMILIES
+from hf_state.tasks import load_task
+from hf_state.tasks.catalog import FAMILIES, TASKS
 
 SWITCH = {
     "start": "off",

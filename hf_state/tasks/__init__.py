@@ -1,16 +1,8 @@
 """State-tracking tasks: target machines, labelled samples of them, and their tokenizers."""
 
 from hf_state.automata.classifier import config_fields
-from hf_state.tasks.catalog import TASKS, load_task
+from hf_state.tasks.catalog import load_task
 from hf_state.tasks.encoding import build_dataset, build_tokenizer
-from hf_state.tasks.sampling import Sample, Sampler
+from hf_state.tasks.sampling import Sampler as Sampler
 
-__all__ = [
-    "TASKS",
-    "Sample",
-    "Sampler",
-    "build_dataset",
-    "build_tokenizer",
-    "config_fields",
-    "load_task",
-]
+__all__ = ["build_dataset", "build_tokenizer", "config_fields", "load_task"]

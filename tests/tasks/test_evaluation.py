@@ -17,9 +17,10 @@ from transformers import (
 
 import hf_state as hs
 from hf_state.recipes.cli import main
-from hf_state.tasks import Sampler, build_tokenizer, config_fields, evaluation, load_task
+from hf_state.tasks import build_tokenizer, config_fields, evaluation, load_task
 from hf_state.tasks.evaluation import evaluate_lengths
 from hf_state.tasks.metric import LengthAccuracy
+from hf_state.tasks.sampling import Sampler
 
 PARITY = load_task("parity")
 
