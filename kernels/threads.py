@@ -18,7 +18,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from hf_state.kernels.dispatch import in_first_process
 
@@ -43,7 +43,10 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def array(tensor: Tensor) -> np.ndarray:
     """The tensor as a C-ordered array, so that one compiled version serves every layout."""
-    return tensor.detach().contiguous().numpy()
+    tensor = tensor.detach().contiguous()
+    # `numpy()` is faster, but it pins the storage for good, and FSDP2 frees weights by resizing it.
+    shared = distributed.is_available() and distributed.is_initialized()
+    return np.from_dlpack(tensor) if shared else tensor.numpy()
 
 
 def empty(shape: Sequence[int], dtype: Any = np.float32) -> Tensor:
