@@ -11,7 +11,8 @@ from hf_state.automata import compile_automaton, extract
 from hf_state.recipes.evaluation import percent
 from hf_state.recipes.output import check_output_dir
 from hf_state.recipes.runs import save_run
-from hf_state.tasks import Sampler, build_tokenizer, load_task
+from hf_state.tasks import build_tokenizer, load_task
+from hf_state.tasks.sampling import Sampler
 from hf_state.tasks.scoring import evaluate_rows, hold_out
 from hf_state.tasks.sequences import Sequences
 from hf_state.tasks.tables import is_table

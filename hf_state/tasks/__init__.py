@@ -3,6 +3,5 @@
 from hf_state.automata.classifier import config_fields
 from hf_state.tasks.catalog import load_task
 from hf_state.tasks.encoding import build_dataset, build_tokenizer
-from hf_state.tasks.sampling import Sampler as Sampler
 
 __all__ = ["build_dataset", "build_tokenizer", "config_fields", "load_task"]

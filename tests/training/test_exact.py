@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import hf_state as hs
-from hf_state.tasks import Sampler, load_task
+from hf_state.tasks import load_task
+from hf_state.tasks.sampling import Sampler
 from hf_state.training.curriculum import Curriculum
 from hf_state.training.exact import MARGIN, learn_machine
 

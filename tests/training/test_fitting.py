@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hf_state.tasks import Sampler, load_task
+from hf_state.tasks import load_task
+from hf_state.tasks.sampling import Sampler
 from hf_state.tasks.sequences import Sequences
 from hf_state.training.fitting import fit_machine
 
