@@ -4,6 +4,7 @@ That returns the exit status, and reports a user's mistake as a `ValueError` or 
 """
 
 import io
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -35,6 +36,8 @@ COMMANDS = {
 }
 
 MISTAKE, INTERRUPTED = 2, 130
+# On a CPU, torch has no class of error for this.
+_NO_MEMORY = "can't allocate memory|out of memory|size calculation overflowed"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (ValueError, OSError) as error:
         print("hf-state: error:", *str(error).split(), file=sys.stderr)
+        return MISTAKE
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(_NO_MEMORY, str(error)):
+            raise
+        print("hf-state: error: Out of memory; lower the model's size or batch.", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:
         print("hf-state: interrupted", file=sys.stderr)

@@ -274,3 +274,9 @@ def test_the_demo_leaves_an_earlier_run_alone(monkeypatch, capsys):
     assert re.search(r"Exact.*No error.*cup 3\.\n$", capsys.readouterr().out, re.DOTALL)
     assert contents("runs/demo-1") == {}
     assert labels("runs/demo-2", "swap13") == ["3"]
+
+
+def test_a_model_too_large_to_allocate_gets_one_line(tmp_path, capsys):
+    flags = ["--only", "one-step", "--models.one-step.hidden_size", "1e15"]
+    assert cli.main(["train", "probe-s3", *flags, "--output_dir", str(tmp_path / "out")]) == 2
+    assert capsys.readouterr().err.startswith("hf-state: error: Out of memory")

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ _CSV, _PARQUET = (".csv", ".tsv"), (".parquet",)
 SUFFIXES = (".jsonl", ".ndjson", ".json", *_CSV, *_PARQUET)
 # The first is in no file. It wins for a single column, whose cells may then hold any of the rest.
 _DELIMITERS = "\x1f,;\t|"
+_TITLE_ROWS = 20
 _PARQUET_BATCH = 256
 
 Form = tuple[str, ...]
@@ -93,9 +94,7 @@ def _json_values(path: Path) -> Iterator[tuple[int, Any]]:
 
 def _csv_rows(lines: Iterator[str], forms: tuple[Form, ...], keep_spaces: bool) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    # A spreadsheet saves a blank row as its delimiters.
-    filled = ((n, line) for n, line in enumerate(lines, 1) if line.strip(f'{_DELIMITERS}" \n'))
-    first, heading = next(filled, (1, ""))
+    first, heading = _heading(lines, set(chain(*forms)))
     delimiter = max(_DELIMITERS, key=heading.count)
     reader = csv.reader(
         chain([heading], lines),
@@ -116,6 +115,18 @@ def _csv_rows(lines: Iterator[str], forms: tuple[Form, ...], keep_spaces: bool) 
         row = {name: cells[place] for name, place in places.items()}
         if "".join(row.values()).strip():
             yield number, row
+
+
+def _heading(lines: Iterator[str], names: set[str]) -> tuple[int, str]:
+    """The first line that names a column, below any title. Failing that, the first with text."""
+    above = []
+    for number, line in enumerate(islice(lines, _TITLE_ROWS), 1):
+        cells = {cell.strip('" \n').lower() for cell in re.split(f"[{_DELIMITERS}]", line)}
+        if cells & names:
+            return number, line
+        if any(cells):
+            above.append((number, line))
+    return above[0] if above else (1, "")
 
 
 def _numbered(reader: Iterator[list[str]], number: int) -> Iterator[tuple[int, list[str]]]:

@@ -32,7 +32,7 @@ def lines(*rows):
     [
         ("a.csv", "tokens,labels\n007 NA é,null 1 1\nNA,1\n"),
         ("a.CSV", "\ufeffid; Labels ;TOKENS\r\n1;null 1 1;007 NA é\r\n;;\r\n\r\n2;1;NA"),
-        ("a.csv", ',\n\ntokens, labels\n"007  NA é", "null 1 1"\nNA,1,\n'),
+        ("a.csv", 'sep=,\nMy rows\n\ntokens, labels\n"007  NA é", "null 1 1"\nNA,1,\n'),
         ("a.tsv", "tokens\tlabels\r['007', 'NA', 'é']\t['null' '1' '1']\r[\"NA\"]\t[1]\r"),
         (
             "a.tsv",
@@ -107,7 +107,7 @@ def test_class_labels_in_parquet_keep_their_names(tmp_path):
         ("a.parquet", "words", "The file is not valid Parquet"),
         ("a.csv", "tokens,labels\n", "No row has a labelled token"),
         ("a.csv", "tokens;tags\na;1", "Row 1: There is no column `labels`, only 'tokens', 'tags'"),
-        ("a.csv", ";\nMy rows\ntokens;labels\na;1", "Row 2: There is no column .*only 'my rows'"),
+        ("a.csv", ";\nwords;tags\na;1", "Row 2: There is no column .*only 'words', 'tags'"),
         ("a.csv", ";;\n", "Row 1: There is no column `tokens` and `labels`, only none"),
         ("a.csv", "tokens,labels" + "\na b c,on off" * 9, "Row 2: It has 3 tokens but 2 labels"),
         ("a.csv", "tokens,labels,Labels\na,1,2", "Row 1: Two columns"),

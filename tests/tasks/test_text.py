@@ -92,7 +92,7 @@ def test_an_unusable_file_is_refused(tmp_path, name, content, message):
     [
         ("a.csv", 'prompt,completion,text\n007,1.10,\n,,NA\n"Zoë, hi?", no,\n'),
         ("a.csv", "\ufeffText;PROMPT;Completion\r\n;007;1.10\r\n;;\r\nNA\r\n;Zoe\u0308, hi?; no"),
-        ("a.csv", '\nprompt, completion, text\n007, 1.10\n, , NA\n"Zoë, hi?", " no"'),
+        ("a.csv", 'My rows\nprompt, completion, text\n007, 1.10\n, , NA\n"Zoë, hi?", " no"'),
         ("a.tsv", "prompt\tcompletion\ttext\n007\t1.10\n\t\tNA\nZoë, hi?\t no\n"),
         (
             "a.ndjson",
