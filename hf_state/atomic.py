@@ -25,10 +25,9 @@ def replacing_file(path: str | os.PathLike) -> Iterator[Path]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     with scratch:
-        yield (draft := Path(scratch.name, Path(path).name))
-        _flush(draft)
-        if target.exists():
-            shutil.copymode(target, draft)
+        (draft := Path(scratch.name, "new", Path(path).name)).parent.mkdir()
+        yield draft
+        _finish(draft, target)
         draft.replace(target)
 
 
@@ -48,8 +47,8 @@ def replacing(folder: str | os.PathLike, stale: Iterable[str] = ()) -> Iterator[
             (draft := scratch / "new").mkdir(parents=True)
             yield draft
             for name in (written := _files(draft)):
-                _flush(draft / name)
-            outdated = {Path(path.name) for path in matching(root, stale)}
+                _finish(draft / name, root / name)
+            outdated = {path.relative_to(root) for path in matching(root, stale)}
             _switch(root, scratch, sorted(written | outdated))
             shutil.rmtree(scratch, ignore_errors=True)
         finally:
@@ -58,8 +57,8 @@ def replacing(folder: str | os.PathLike, stale: Iterable[str] = ()) -> Iterator[
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     """As `glob`, which would miss a link that leads nowhere."""
-    paths = list(folder.iterdir()) if folder.is_dir() else []
-    return [path for pattern in patterns for path in paths if path.match(pattern)]
+    places = [folder / pattern for pattern in patterns if (folder / pattern).parent.is_dir()]
+    return [path for each in places for path in each.parent.iterdir() if path.match(each.name)]
 
 
 def _switch(folder: Path, scratch: Path, names: list[Path]) -> None:
@@ -139,7 +138,10 @@ def _files(folder: Path) -> set[Path]:
     return {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()}
 
 
-def _flush(path: Path) -> None:
-    """Or a power cut could keep the rename and lose the contents."""
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+def _finish(draft: Path, target: Path) -> None:
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())  # or a power cut could keep the rename and lose the contents
+    # safetensors ignores the umask, which the draft's new folder shows.
+    mode = (target if target.is_file() else draft.parent).stat().st_mode
+    with suppress(OSError):  # some file systems have no modes
+        draft.chmod(mode & 0o666)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from huggingface_hub import whoami
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub import HfApi
 
+from hf_state.hub.push import destination
 from hf_state.hub.push import push_to_hub as push
 
 
@@ -20,20 +20,19 @@ def publisher(*, push_to_hub: str | None = None, private: bool = False) -> Calla
         if private:
             raise ValueError("--private needs --push_to_hub OWNER/NAME.")
         return lambda _: None
-    validate_repo_id(push_to_hub)
     # The Hub's client passes on the errors of its HTTP library, which are no OSErrors.
     try:
-        whoami()
+        destination(api := HfApi(), push_to_hub, private)
+        api.whoami()
     except Exception as error:
-        raise ConnectionError(
-            f"Cannot log in to the Hub, so nothing was trained. {error}"
-        ) from None
+        raise ConnectionError(f"Cannot push to the Hub, so nothing was trained. {error}") from None
 
     def publish(folder: Path) -> None:
         try:
             commit = push(folder, push_to_hub, private=private or None)
         except Exception as error:
-            again = f"hf_state.push_to_hub({str(folder)!r}, {push_to_hub!r})"
+            option = ", private=True" * private
+            again = f"hf_state.push_to_hub({str(folder)!r}, {push_to_hub!r}{option})"
             raise ConnectionError(
                 f"The run is saved, but its push failed; try again with {again}. {error}"
             ) from None

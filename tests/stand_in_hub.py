@@ -140,7 +140,7 @@ class _Handler(BaseHTTPRequestHandler):
         return {"url": f"{self.server.url}/{name}"}
 
     def validate(self):
-        data = ModelCard(json.loads(self.body)["content"]).data
+        data = ModelCard(json.loads(self.body)["content"], ignore_metadata_errors=True).data
         if data.base_model is not None and not re.fullmatch(
             r"(\w[\w.-]*/)?\w[\w.-]*", data.base_model
         ):
@@ -152,12 +152,14 @@ class _Handler(BaseHTTPRequestHandler):
     def info(self, name, revision):
         repo = self.repo(name)
         siblings = [{"rfilename": path} for path in repo.files(revision)]
-        return {"id": name, "sha": repo.resolve(revision), "siblings": siblings}
+        sha = repo.resolve(revision)
+        return {"id": name, "sha": sha, "private": repo.private, "siblings": siblings}
 
-    def tree(self, name, revision):
+    def tree(self, name, revision, folder=""):
         return [
             {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
             for path, data in self.repo(name).files(revision).items()
+            if path.startswith(folder)
         ]
 
     def download(self, name, revision, path):
@@ -217,7 +219,7 @@ _ROUTES = {
     r"POST /api/validate-yaml": _Handler.validate,
     rf"GET /api/models/{_REPO}(?:/revision/{_AT})?": _Handler.info,
     rf"GET /api/models/{_REPO}/tree/{_AT}/?": _Handler.tree,
-    rf"GET /api/models/{_REPO}/tree/{_AT}/.+": lambda self, name, revision: [],
+    rf"GET /api/models/{_REPO}/tree/{_AT}/(?P<folder>.+)": _Handler.tree,
     rf"POST /api/models/{_REPO}/branch/{_AT}": _Handler.branch,
     rf"POST /api/models/{_REPO}/preupload/{_AT}": _Handler.preupload,
     rf"POST /api/models/{_REPO}/commit/{_AT}": _Handler.commit,

@@ -8,13 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from backbones import backbone
 from contract import VOCAB, randomised, tokens
+from huggingface_hub import RepoCard
 from peft import AutoPeftModelForCausalLM, get_peft_model
+from stand_in_hub import TOKEN
 from transformers import (
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     AutoTokenizer,
     TrainingArguments,
@@ -28,7 +33,7 @@ WORDS = [*(f"w{i}" for i in range(VOCAB - 2)), "The"]
 MIX = hs.Mix(hs.NFSM(num_heads=2, num_states=3), layers=[1])
 LOADABLE = {"config.json", "modeling_hf_state.py", "tokenizer.json", "README.md"}
 MARKUP = "<img src=x>```\n# [a](b)\n<!-- hf_state: end of the model section. -->"
-
+CLASSIFIERS = [AutoModelForSequenceClassification, AutoModelForTokenClassification]
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -83,9 +88,10 @@ def assert_nothing_local(hub, repo, tmp_path):
     assert not [name for name, data in hub.files(repo).items() if bytes(tmp_path) in data]
 
 
-def test_a_native_model_comes_back_with_its_tokenizer_and_card(hub, tokenizer, capsys):
+def test_a_native_model_comes_back_with_its_tokenizer_and_card(hub, tokenizer):
     model = backbone("hf_state")
-    commit = model.push_to_hub("native", tokenizer=tokenizer, results={"loss": 1.25}, tags="toy")
+    results = {"loss": np.float32(1.25)}
+    commit = model.push_to_hub("native", tokenizer=tokenizer, results=results, tags="toy")
     assert commit.repo_url.repo_id == "me/native"
     assert hub.files("me/native").keys() >= LOADABLE
     assert_loads("me/native", model)
@@ -101,6 +107,7 @@ def test_a_native_model_comes_back_with_its_tokenizer_and_card(hub, tokenizer, c
     ]
     assert re.search(r"^loss: +1.25$", card.text, re.M)
     assert "'type': 'delta_product'" in card.text
+    assert type(use(hub, "me/native")["generate"].model) is type(model)
 
 
 def test_a_trained_retrofit_needs_no_arguments(hub, base, tokenizer, tmp_path):
@@ -134,6 +141,7 @@ print(json.dumps(model(torch.tensor([[3, 4, 5]])).logits.tolist()))
 def test_grafts_alone_need_a_base_on_the_hub(hub, base):
     (model := retrofitted(base)).push_to_hub("me/grafts", grafts_only=True)
     assert "model.safetensors" not in hub.files("me/grafts")
+    assert "saved as grafts alone" in hub.card("me/grafts").text
     assert_loads("me/grafts", model)
     base.save_pretrained("local")
     local = retrofitted(AutoModelForCausalLM.from_pretrained("local"))
@@ -236,6 +244,8 @@ def test_save_pretrained_pushes_the_same_way(hub, base):
     assert hub.card("me/state").data.base_model == "me/base"
     assert_loads("me/state", model)
     assert_loads("state", model)
+    with pytest.raises(ValueError, match="no state_dict"):
+        model.save_pretrained("state", state_dict={}, push_to_hub=True)
 
 
 def test_users_text_stays_in_code_blocks(hub):
@@ -279,7 +289,7 @@ def test_the_command_pushes_its_run_and_nothing_else(hub, capsys, tmp_path):
         (["nfsm", "--push_to_hub", "no/such/name"], "Repo id"),
         (["nfsm", "--private"], "needs --push_to_hub"),
         (["probe-parity", "--push_to_hub", "me/probes"], "many models"),
-        (["nfsm", "--push_to_hub", "me/cups"], "Cannot log in"),
+        (["nfsm", "--push_to_hub", "me/cups"], "Invalid user token"),
     ],
 )
 def test_the_command_refuses_before_it_trains(words, message, capsys, monkeypatch):
@@ -290,8 +300,9 @@ def test_the_command_refuses_before_it_trains(words, message, capsys, monkeypatc
 
 
 def test_a_failed_push_keeps_the_run_and_says_how_to_try_again(hub, capsys):
-    assert main(["train", "nfsm", "--output_dir", "out", "--push_to_hub", "others/cups"]) == 2
-    assert "hf_state.push_to_hub('out', 'others/cups')" in capsys.readouterr().err
+    words = ["train", "nfsm", "--output_dir", "out", "--private", "--push_to_hub"]
+    assert main([*words, "others/cups"]) == 2
+    assert "hf_state.push_to_hub('out', 'others/cups', private=True)" in capsys.readouterr().err
     hs.push_to_hub("out", "me/cups")
     assert main(["certify", "me/cups"]) == 0
 
@@ -308,7 +319,7 @@ def test_a_folder_that_would_not_load_is_not_pushed(hub, name, content, message)
     Path("out", name).write_bytes(content)
     with pytest.raises((OSError, ValueError), match=message):
         hs.push_to_hub("out", "me/broken")
-    assert hub.files("me/broken").keys() == {".gitattributes"}
+    assert not hub.repos
 
 
 def test_a_lens_loads_from_a_branch(base, tokenizer):
@@ -316,3 +327,167 @@ def test_a_lens_loads_from_a_branch(base, tokenizer):
     frame.push_to_hub("me/lens", revision="dev")
     loaded = hs.LexFrame.from_pretrained("me/lens", base, tokenizer, revision="dev")
     torch.testing.assert_close(loaded.read("w3 w4", 1, order=0), frame.read("w3 w4", 1, order=0))
+
+
+@pytest.mark.parametrize("head", [AutoModel, *CLASSIFIERS])
+def test_every_head_comes_back_by_its_cards_code(hub, base, head):
+    retrofitted(base).push_to_hub("me/state")
+    model = head.from_pretrained("me/state", num_labels=3, dtype=torch.bfloat16)
+    model.push_to_hub("me/head")
+    ids = tokens()
+    torch.testing.assert_close(use(hub, "me/head")["model"](ids)[0], model(ids)[0])
+
+
+@pytest.mark.parametrize("head", CLASSIFIERS)
+def test_an_adapter_with_a_new_head_comes_back_by_its_cards_code(hub, base, head):
+    retrofitted(base).push_to_hub("me/state")
+    hs.push_to_hub(model := adapted(head.from_pretrained("me/state", num_labels=3)), "me/adapter")
+    ids = tokens()
+    torch.testing.assert_close(use(hub, "me/adapter")["model"](ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("home", ["hub", "folder"])
+def test_an_adapter_whose_base_has_changed_since_is_refused(hub, base, home):
+    model = retrofitted(base)
+    (model.push_to_hub if home == "hub" else model.save_pretrained)("me/state")
+    model.backbone.model.layers[0].mlp.up_proj.weight.data[0, 0] += 1
+    with pytest.raises(ValueError, match=r"up_proj\.weight differs from that in .*me/state"):
+        hs.push_to_hub(adapted(model), "me/adapter")
+    assert "me/adapter" not in hub.repos
+
+
+def test_an_adapter_replaces_an_adapter_and_hides_no_other_model(hub, base):
+    for name in ("me/one", "me/two", "me/two"):
+        retrofitted(AutoModelForCausalLM.from_pretrained("me/base")).push_to_hub(name)
+        hs.push_to_hub(model := adapted(AutoModelForCausalLM.from_pretrained(name)), "me/adapter")
+        assert hub.card("me/adapter").data.base_model == name
+    files = hub.files("me/one")
+    with pytest.raises(ValueError, match="me/one holds a model"):
+        hs.push_to_hub(model, "me/one")
+    assert hub.files("me/one") == files
+
+
+def test_a_lens_leaves_its_hosts_tokenizer_and_metadata(hub, base):
+    files, data = hub.files("me/base"), hub.card("me/base").data.to_dict()
+    hs.LexFrame.fit(base, build_tokenizer(WORDS[::-1]), tokens(4, 8)).push_to_hub("me/base")
+    changed = {name for name, content in hub.files("me/base").items() if files.get(name) != content}
+    assert changed == {"README.md", "lexframe.safetensors"}
+    assert hub.card("me/base").data.to_dict() == data | {"tags": ["hf_state", "lexframe"]}
+
+
+def test_a_lens_names_only_a_model_that_it_loads_onto(hub, base, tokenizer):
+    hs.LexFrame.fit(base.bfloat16(), tokenizer, tokens(4, 8)).push_to_hub("me/lens")
+    assert use(hub, "me/lens")["name"] == hub.card("me/lens").data.base_model == "me/base"
+    frame = hs.LexFrame.fit(randomised(base), tokenizer, tokens(4, 8))
+    with pytest.warns(UserWarning, match="its model, which is not on the Hub"):
+        frame.push_to_hub("me/lens")
+    assert hub.card("me/lens").data.base_model is None
+
+
+@pytest.mark.parametrize("way", ["folder", "folder with no card", "reloaded", "saved"])
+def test_a_certificate_does_not_outlive_its_weights(hub, way):
+    hs.compile_automaton(load_task("cups")).push_to_hub("me/cups")
+    assert "Certified" in hub.card("me/cups").text
+    model = randomised(AutoModelForTokenClassification.from_pretrained("me/cups"))
+    Path("out").mkdir()
+    if way != "folder with no card":
+        Path("out/README.md").write_bytes(hub.files("me/cups")["README.md"])
+    Path("out/results.json").write_text('{"format_version": 1, "accuracy": 1}')
+    model.save_pretrained("out", push_to_hub=way == "saved", repo_id="me/cups")
+    if way == "reloaded":
+        AutoModelForTokenClassification.from_pretrained("out").push_to_hub("me/cups")
+    elif way != "saved":
+        hs.push_to_hub("out", "me/cups")
+    assert "Not exact" in hub.card("me/cups").text
+    assert "Certified" not in hub.card("me/cups").text
+    assert "results.json" not in hub.files("me/cups")
+
+
+def test_a_certificate_is_for_the_dtype_and_tokenizer_that_go_up(hub):
+    model = hs.compile_automaton(task := load_task("cups")).bfloat16()
+    with pytest.raises(ValueError, match=r"not those of config\.symbols"):
+        model.push_to_hub("me/cups", tokenizer=build_tokenizer(task.symbols[::-1]))
+    model.push_to_hub("me/cups")
+    assert "In bfloat16, every decision" in hub.card("me/cups").text
+    model.config.symbols = [f"new-{symbol}" for symbol in task.symbols]
+    model.push_to_hub("me/cups")
+    assert "**Not certified.**" in hub.card("me/cups").text
+
+
+def test_a_second_push_keeps_the_base_and_results_of_unchanged_weights(hub, tokenizer):
+    backbone("hf_state").push_to_hub("me/first", tokenizer=tokenizer)
+    model = randomised(AutoModelForCausalLM.from_pretrained("me/first"))
+    model.push_to_hub("me/tuned", results={"score": 7})
+    for changed in (False, True):
+        (randomised(model) if changed else model).push_to_hub("me/tuned")
+        assert hub.card("me/tuned").data.base_model == "me/first"
+        assert ("score" in hub.card("me/tuned").text) != changed
+
+
+@pytest.mark.parametrize("through_a_folder", [False, True])
+def test_a_tokenizer_comes_with_all_its_templates_and_none_of_an_earlier_one(
+    tokenizer, through_a_folder, tmp_path_factory
+):
+    model = backbone("hf_state")
+    for templates in ({"default": "a", "tools": "b"}, {"default": "c", "rag": "d"}, None):
+        tokenizer.chat_template = templates
+        if through_a_folder:
+            model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+            tokenizer.save_pretrained(folder)
+            hs.push_to_hub(folder, "me/chat")
+        else:
+            model.push_to_hub("me/chat", tokenizer=tokenizer)
+        assert AutoTokenizer.from_pretrained("me/chat").chat_template == templates
+
+
+@pytest.mark.parametrize(
+    ("metadata", "kept"),
+    [
+        ("", {}),
+        ("---\ntags: null\nlicense: mit\n---\n", {"license": "mit"}),
+        ("\ufeff---\r\ntags: toy\r\n---\r\n", {"tags": ["toy", "hf_state"]}),
+        ("---\nmodel-index: [{name: a}]\n---\n", {"model-index": [{"name": "a"}]}),
+        (
+            "<!-- hf_state: each push rewrites the model section, from here to its end mark. -->\n",
+            {},
+        ),
+    ],
+)
+def test_an_owners_card_and_results_survive(hub, tokenizer, metadata, kept):
+    hub.add("me/own", {"README.md": f"{metadata}Mine.\r\n".encode(), "results.json": b"[1]"})
+    for _ in range(2):
+        backbone("hf_state").push_to_hub("me/own", tokenizer=tokenizer)
+        card = RepoCard(hub.files("me/own")["README.md"].decode())
+        assert card.text.count("Mine.\n") == card.text.count("## Limits") == 1
+        assert card.data.to_dict().items() >= kept.items()
+    assert hub.files("me/own")["results.json"] == b"[1]"
+
+
+def test_a_folders_own_card_is_built_on(hub):
+    backbone("hf_state").save_pretrained("out")
+    Path("out/README.md").write_text("---\nlicense: mit\n---\nMine.\n")
+    hs.push_to_hub("out", "me/native")
+    card = hub.card("me/native")
+    assert (card.data.license, card.text.split()[0]) == ("mit", "Mine.")
+    assert "## Limits" in card.text
+
+
+def test_a_token_is_enough_for_private_work(hub, base, monkeypatch, tmp_path):
+    hub.repos["me/base"].private = True
+    monkeypatch.delenv("HF_TOKEN")
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", "absent")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    model = retrofitted(base)
+    model.push_to_hub("state", grafts_only=True, private=True, token=TOKEN)
+    hs.push_to_hub(model := adapted(model), "adapter", private=True, token=TOKEN)
+    assert "tokenizer.json" in hub.files("me/adapter")
+    assert_loads("me/adapter", model, token=TOKEN)
+
+
+def test_private_work_does_not_go_into_a_public_repository(hub, base, capsys):
+    files = hub.files("me/base")
+    with pytest.raises(ValueError, match="me/base is public"):
+        retrofitted(base).push_to_hub("me/base", private=True)
+    assert main(["train", "nfsm", "--output_dir", "o", "--push_to_hub", "base", "--private"]) == 2
+    assert "nothing was trained. me/base is public" in capsys.readouterr().err
+    assert hub.files("me/base") == files

@@ -1,18 +1,21 @@
 """Model cards: filling in a template, and putting the result into a card that is on the Hub."""
 
+import hashlib
 import json
 import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import CardData, ModelCardData, RepoCard
 from jinja2 import Environment, FunctionLoader
 
-from hf_state.models.folders import CARD
+from hf_state.formats import read_json
+from hf_state.models.folders import ADAPTER_CONFIG, CARD
 
 _BEGIN = "<!-- hf_state: each push rewrites the {} section, from here to its end mark. -->"
 _END = "<!-- hf_state: end of the {} section. -->"
+_STAMP = "<!-- hf_state: it describes the weights and config with the digest {}. -->"
 # What describes the weights. Other metadata, such as a licence, is the owner's.
 _OURS = ("library_name", "pipeline_tag", "base_model", "base_model_relation")
 
@@ -26,42 +29,86 @@ def write_card(folder: Path, template: str, metadata: dict[str, Any], **fields: 
     templates = resources.files("hf_state.model_cards")
     loader = FunctionLoader(lambda name: (templates / f"{name}.md.jinja").read_text("utf-8"))
     environment = Environment(loader=loader)
-    environment.filters["quoted"] = repr
-    config = folder / "config.json"
-    fields.setdefault("saved", json.loads(config.read_text("utf-8")) if config.exists() else {})
+    environment.filters["quoted"] = _quoted
+    data = ModelCardData(**{"library_name": "transformers", **metadata})
     text = environment.get_template(template).render(
-        metadata=ModelCardData(**{"library_name": "transformers", **metadata}),
+        metadata=data,
         has_tokenizer=(folder / "tokenizer_config.json").exists(),
-        **fields,
+        **{"saved": _config(folder), **fields},
     )
-    ModelCard(re.sub(r"\n{3,}", "\n\n", text).rstrip() + "\n").save(folder / CARD)
+    name, text = section_of(folder), re.sub(r"\n{3,}", "\n\n", text).strip()
+    end = f"{stamp(folder)}\n{_END.format(name)}"
+    _card(data, f"{_BEGIN.format(name)}\n\n{text}\n\n{end}").save(folder / CARD)
 
 
-def updated_card(old: ModelCard, new: ModelCard, section: str, *, alone: bool) -> ModelCard:
-    """`old` with `new` as one of its sections, and whatever its owner wrote around them.
+def section_of(folder: Path) -> str:
+    """What a folder holds, and its section of a card. One repository can hold all three."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return "adapter"
+    return "model" if (folder / "config.json").exists() else "lens"
+
+
+def stamp(folder: Path) -> str:
+    """The line that ties a card's results to these files, since a later save leaves the card."""
+    config = _config(folder) | {"transformers_version": None}
+    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+    for path in sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return _STAMP.format(digest.hexdigest()[:32])
+
+
+def updated_card(old: RepoCard | None, folder: Path, tags: list[str], *, leads: bool) -> RepoCard:
+    """`old` with the folder's section, and whatever its owner wrote around the sections.
 
     Args:
         old: The card that a repository has.
-        new: The card of what is being pushed.
-        section: "model", "adapter" or "lens". One repository can hold all three.
-        alone: Whether the push replaces the repository's model, and with it any adapter.
+        folder: What is being pushed. A whole model takes the place of any adapter.
+        tags: More for the metadata.
+        leads: Whether the metadata should describe this, and not a model that it is put beside.
     """
-    # A card that came from the Hub has its marks, and the sections of its old neighbours.
-    own = _section(section).search(new.text)
-    marked = "\n\n".join([_BEGIN.format(section), new.text.strip(), _END.format(section)])
-    part = own[0] if own else marked
-    text, found = _section(section).subn(lambda _: part, old.text, count=1)
+    new, name = RepoCard.load(folder / CARD), section_of(folder)
+    text, before = (old.text, old.data.to_dict()) if old else ("", {})
+    after = new.data.to_dict()
+    ours = {key: after.pop(key) for key in _OURS if key in after}
+    if leads:
+        before = {key: value for key, value in before.items() if key not in _OURS}
+    # A card that came from the Hub also has the sections of its old neighbours.
+    [part, *_] = _section(name).findall(new.text)
+    text, found = _section(name).subn(lambda _: part, text)
     if not found:
         text = f"{text.rstrip()}\n\n{part}"
-    before, after = old.data.to_dict(), new.data.to_dict()
-    if alone:
-        text = _section("adapter" if section == "model" else "model").sub("", text)
-        before = {key: value for key, value in before.items() if key not in _OURS}
-    tags = [*before.get("tags", []), *after.get("tags", [])]
-    data = ModelCardData(**{**after, **before, "tags": list(dict.fromkeys(tags))})
-    return ModelCard(f"---\n{data}\n---\n\n{text.strip()}\n")
+    if (folder / "config.json").exists():
+        text = _section("adapter" if name == "model" else "model").sub("", text)
+    tags = list(dict.fromkeys([*_tags(before), *_tags(after), *tags]))
+    return _card(CardData(**after | before | (ours if leads else {}) | {"tags": tags}), text)
+
+
+def describes(card: Path, folder: Path) -> bool:
+    """Whether `card` has a section that was written for the very files in `folder`."""
+    parts = _section(section_of(folder)).findall(card.read_text("utf-8", errors="replace"))
+    return bool(parts) and stamp(folder) in parts[0]
 
 
 def _section(name: str) -> re.Pattern[str]:
+    """A mark that has lost its partner must not take the owner's text with it."""
     begin, end = (re.escape(mark.format(name)) for mark in (_BEGIN, _END))
-    return re.compile(rf"^{begin}\r?$.*?^{end}", re.MULTILINE | re.DOTALL)
+    return re.compile(rf"^{begin}(?:(?!^{begin}).)*?^{end}", re.MULTILINE | re.DOTALL)
+
+
+def _card(data: CardData, text: str) -> RepoCard:
+    # A `ModelCard` would parse the owner's `model-index`, and refuse or drop some of it.
+    return RepoCard(f"---\n{data}\n---\n\n{text.strip()}\n".replace("\r\n", "\n"))
+
+
+def _tags(metadata: dict[str, Any]) -> list[str]:
+    tags = metadata.get("tags", [])
+    return tags if isinstance(tags, list) else [tags]
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return read_json(path) if (path := folder / "config.json").exists() else {}
+
+
+def _quoted(value: Any) -> str:
+    return " ".join(repr(value.tolist() if hasattr(value, "tolist") else value).splitlines())

@@ -24,4 +24,5 @@ MODEL_FILES = (
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    "additional_chat_templates/*.jinja",
 )

@@ -5,12 +5,29 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
 
 from hf_state.models import integrity
 from hf_state.models.folders import ADAPTER_CONFIG
 from hf_state.models.integrity import ACCESS, LOCATION, Source, among, find, read_settings
 from hf_state.models.pretrained import SavedConfig, check_saved_config
+
+# By how a model's class name ends.
+_HEADS: dict[str, Any] = {
+    "TokenClassification": AutoModelForTokenClassification,
+    "SequenceClassification": AutoModelForSequenceClassification,
+    "LMHeadModel": AutoModelForCausalLM,
+    "Model": AutoModel,
+    "": AutoModelForCausalLM,
+}
 
 
 def load_config(source: Source, **where: Any) -> PreTrainedConfig:
@@ -51,6 +68,13 @@ def load_model(auto_class: Any, source: Source, **options: Any) -> Any:
         integrity.check_adapter(source, **where)
         integrity.check_fit(source, model.load_adapter(source, adapter_kwargs=where).missing_keys)
     return model
+
+
+def load_as_saved(source: Source, **options: Any) -> Any:
+    """`load_model`, with the head that it was saved with."""
+    [name, *_] = load_config(source, **among(options, LOCATION)).architectures or [""]
+    auto_class = next(auto for ending, auto in _HEADS.items() if name.endswith(ending))
+    return load_model(auto_class, source, **options)
 
 
 def load_tokenizer(source: Source, **where: Any) -> Any:

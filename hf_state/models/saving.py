@@ -34,6 +34,8 @@ class CheckedSaving(PreTrainedModel):
         """
         if kwargs.get("distributed_checkpoint"):
             raise ValueError("distributed_checkpoint is not supported; leave it out.")
+        if push_to_hub and (state_dict is not None or kwargs.get("variant")):
+            raise ValueError("push_to_hub uploads the model itself, with no state_dict or variant.")
         folder, writes = Path(save_directory), self.should_save_on_this_rank(is_main_process)
         if folder.is_file():
             raise NotADirectoryError(f"{folder} is a file; a model is saved in a folder.")

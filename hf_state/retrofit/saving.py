@@ -12,7 +12,7 @@ from transformers.utils.hub import DownloadKwargs, resolve_revision
 from hf_state.formats import read_tensors
 from hf_state.models.fingerprint import fingerprint
 from hf_state.models.folders import GRAFTS_VARIANT
-from hf_state.models.integrity import ACCESS, LOCATION, among, check_model
+from hf_state.models.integrity import ACCESS, LOCATION, among, check_model, find
 from hf_state.models.loading import load_config, load_model
 from hf_state.models.pretrained import SavedModel
 from hf_state.retrofit.config import RetrofitConfig
@@ -109,7 +109,7 @@ class GraftsOnlySaving(SavedModel):
         config = copy.deepcopy(config)
         config.base_fingerprint = None  # the next save is whole, unless it asks again
         kwargs = {key: value for key, value in kwargs.items() if key not in where}
-        if cls.can_generate():
+        if cls.can_generate() and find(name_or_path, "generation_config.json", **where):
             kwargs.setdefault(
                 "generation_config", GenerationConfig.from_pretrained(name_or_path, **where)
             )
