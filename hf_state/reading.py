@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,12 @@ def described(value: Any) -> str:
     """A value of the wrong kind, for a message."""
     kinds = {list: "a list", dict: "an object", type(None): "null"}
     return kinds.get(type(value)) or f"{value!r:.40}"
+
+
+def suggestion(name: str, choices: Collection[str], prefix: str = "") -> str:
+    """The end of a message about a name that looks mistyped, or nothing."""
+    close = get_close_matches(name.lower(), choices, n=1)
+    return f"is it {prefix}{close[0]}?" if close else ""
 
 
 def listing(names: Collection[str]) -> str:

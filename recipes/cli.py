@@ -11,7 +11,7 @@ from importlib import metadata
 from pkgutil import resolve_name
 
 from hf_state.recipes import processes
-from hf_state.recipes.config_files import config_choices, read_config, shipped_configs
+from hf_state.recipes.config_files import CHOICES, read_config, shipped_configs
 from hf_state.recipes.flags import parse_arguments
 from hf_state.recipes.publishing import publisher
 
@@ -74,7 +74,7 @@ def _dispatch(words: list[str]) -> int:
         case [] | ["-h" | "--help"] | ["train", "-h" | "--help"]:
             print(_overview())
         case ["train", *_]:
-            raise ValueError(f"`train` takes a config first: {config_choices()}.")
+            raise ValueError(f"`train` takes a config first: {CHOICES}.")
         case _:
             raise ValueError(f"Unknown command {words[0]!r}; use train, {', '.join(COMMANDS)}.")
     return 0

@@ -12,11 +12,12 @@ from typing import Any
 
 import yaml
 
-from hf_state.reading import check_bytes, located, read_lines
+from hf_state.reading import check_bytes, located, read_lines, suggestion
 
 MAX_BYTES = 2**20
 MAX_DEPTH, MAX_VALUES = 16, 10_000  # with every alias written out
 TOO_DEEP = f"It is nested deeper than the limit of {MAX_DEPTH} levels."
+CHOICES = "a name that `hf-state --help` lists, or the path of a YAML file"
 _TAGS = {
     f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "null", "seq", "map")
 }
@@ -57,22 +58,24 @@ def shipped_configs() -> dict[str, str]:
     }
 
 
-def config_choices() -> str:
-    return f"one of {', '.join(shipped_configs())}, or the path of a YAML file"
-
-
 def read_config(config: str, recipes: Collection[str]) -> dict[str, Any]:
     """The fields of a shipped config or a YAML file, with a `recipe` that is among these."""
     if (text := shipped_configs().get(config)) is None:
         if not Path(config).is_file():
-            raise ValueError(f"Unknown config {config!r}; give {config_choices()}.")
+            if Path(config).suffix:
+                raise ValueError(f"{config}: There is no such file.")
+            advice = suggestion(config, shipped_configs()) or f"give {CHOICES}."
+            raise ValueError(f"Unknown config {config!r}; {advice}")
         with located(config):
             check_bytes(Path(config), MAX_BYTES)
             text = "".join(read_lines(Path(config)))
     fields = _parse_yaml(text, config)
-    recipe = fields.get("recipe") if isinstance(fields, dict) else None
-    if str(recipe) not in recipes:
+    fields = fields if isinstance(fields, dict) else {}
+    if str(recipe := fields.get("recipe")) not in recipes:
         fault = f"{config}: It names no recipe"
+        for key in fields:
+            if key != "recipe" == key.lower():
+                fault = f"{place_of(key)}Fields are in lower case, unlike {key!r}"
         if isinstance(recipe, Scalar):
             fault = f"{recipe.place}There is no recipe {recipe!r}"
         raise ValueError(f"{fault}; write `recipe: NAME`, with one of {', '.join(recipes)}.")
@@ -109,6 +112,8 @@ def _parse_yaml(text: str, source: str) -> Any:
         cause = ", ".join(filter(None, [error.context, error.problem]))
         if "\xa0" in text:
             cause += "; make its no-break spaces plain ones"
+        elif repr("\t") in cause:
+            cause += "; write spaces for its tabs"
         raise ValueError(f"{place(line)}It is not valid YAML: {cause}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position)

@@ -1,5 +1,6 @@
 """`hf-state eval`: how long a saved model stays right."""
 
+import sys
 from json import dumps
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from hf_state.atomic import replacing_file
+from hf_state.automata.classifier import label_ids, model_labels, model_symbols
+from hf_state.reading import listing
 from hf_state.recipes import story_report
 from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.saved import check_writable, load_classifier, load_story, load_target
@@ -61,7 +64,9 @@ def evaluate_model(
         return 0
     model, tokenizer = load_classifier(folder)
     if task is not None and is_table(task):
-        report = evaluate_rows(model, _rows(task, num_sequences, max_length), tokenizer=tokenizer)
+        data = _rows(task, num_sequences, max_length)
+        _check_names(task, data, model.config, tokenizer)
+        report = evaluate_rows(model, data, tokenizer=tokenizer)
     else:
         report = evaluate_lengths(
             model,
@@ -85,6 +90,26 @@ def _rows(path: str, count: int | None, max_length: int) -> Sequences:
     if not (data := data.select(np.arange(len(data))[:count], max_length)):
         raise ValueError(f"{path}: No row has a label that early; raise --max_length.")
     return data
+
+
+def _check_names(path: str, data: Sequences, config: Any, tokenizer: Any) -> None:
+    """A label that is spelt another way must not pass for an error of the model's."""
+    symbols, given = model_symbols(config, tokenizer), set(label_ids(data, config).tolist()) - {-1}
+    for symbol, row in data.first_rows["symbol"].items():
+        if symbol not in symbols:
+            raise ValueError(
+                f"{path}: Row {row}: The model has no symbol {symbol!r:.40}, only "
+                f"{listing(symbols)}."
+            )
+    shared = {data.labels[i] for i in given}
+    if strange := [label for label in data.first_rows["label"] if label not in shared]:
+        fault = (
+            f"{path}: Row {data.first_rows['label'][strange[0]]}: The model has no label "
+            f"{strange[0]!r:.40}, only {listing(model_labels(config))}."
+        )
+        if not shared:
+            raise ValueError(f"{fault} Write the labels as the model names them.")
+        print(f"{fault} It counts as wrong.", file=sys.stderr)
 
 
 def _table(report: dict[str, Any]) -> str:

@@ -10,13 +10,13 @@ import inspect
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from types import NoneType
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 import docstring_parser
 from transformers import TrainingArguments
 
+from hf_state.reading import suggestion
 from hf_state.recipes.config_files import MAX_DEPTH, TOO_DEEP, place_of, unfolded
 from hf_state.recipes.field_types import typed
 from hf_state.training.stage import Stage
@@ -52,7 +52,10 @@ def parse_arguments(
     signatures = [inspect.signature(function, eval_str=True).parameters for function in functions]
     parameters = dict(ChainMap(*map(dict, reversed(signatures))))
     parser = _parser(command, functions, parameters, fields, flags)
-    given = vars(parser.parse_args(flags))
+    known, extra = parser.parse_known_args(flags)
+    if extra:
+        _refuse(extra, parameters, parser)
+    given = vars(known)
     changes, values = given.pop("changes") or [], fields | given
     for path, text in changes:
         if len(path) > MAX_DEPTH:
@@ -65,10 +68,19 @@ def parse_arguments(
         if name in values:
             arguments[name] = _argument(values[name], name, parameter.annotation)
         elif parameter.default is parameter.empty:
-            raise ValueError(f"--{name} needs a value. See `{parser.prog} --help`.")
+            raise ValueError(f"--{name} is required. See `{parser.prog} --help`.")
         else:
             arguments[name] = parameter.default
     return [{name: arguments[name] for name in signature} for signature in signatures]
+
+
+def _refuse(words: list[str], parameters: Parameters, parser: _Parser) -> NoReturn:
+    if not (flags := [word for word in words if word.startswith("--")]):
+        parser.error(f"{words[0]!r} belongs to no flag; quote text, and write a list as [a,b]")
+    flag = re.split("[.=]", flags[0])[0]
+    names = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
+    advice = suggestion(flag[2:], names, prefix="--")
+    raise ValueError(f"There is no flag {flag}; {advice or f'see `{parser.prog} --help`.'}")
 
 
 def _changed(within: Any, path: list[str], text: str, name: str) -> Any:
@@ -101,8 +113,7 @@ def _argument(source: Any, name: str, declared: Any) -> Any:
 def _check_known(names: Iterable[str], parameters: Parameters, owner: str) -> None:
     for name in names:
         if name not in parameters:
-            close = get_close_matches(name.lower(), parameters, n=1)
-            advice = f"is it {close[0]}?" if close else f"there are {', '.join(parameters)}."
+            advice = suggestion(name, parameters) or f"there are {', '.join(parameters)}."
             raise ValueError(f"{place_of(name)}{owner} has an unknown field {name!r}; {advice}")
 
 
@@ -153,7 +164,15 @@ def _shown(default: Any) -> str:
     """The end of a flag's help."""
     if default is inspect.Parameter.empty:
         return " Required."
-    if isinstance(default, list | tuple) and not any(isinstance(item, dict) for item in default):
-        default = f"[{','.join(map(str, default))}]"
-    is_short = isinstance(default, str | int | float)
-    return f" Default: {default}.".replace("%", "%%") if is_short else ""
+    if default in (None, ()) or dataclasses.is_dataclass(default):
+        return ""
+    return f" Default: {_inline(default)}.".replace("%", "%%")
+
+
+def _inline(value: Any) -> str:
+    """As a flag would give it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_inline(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_inline, value))}]"
+    return str(value)

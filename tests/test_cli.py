@@ -14,8 +14,10 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 import hf_state as hs
 from hf_state.recipes import cli, demo, nfsm
 from hf_state.recipes.output import saving
-from hf_state.tasks import load_task
+from hf_state.tasks import build_dataset, config_fields, load_task
 from hf_state.tasks.catalog import FAMILIES, TASKS
+from hf_state.tasks.evaluation import evaluate_lengths
+from hf_state.training.exact import learn_machine
 
 SWITCH = {
     "start": "off",
@@ -104,6 +106,38 @@ def test_train_eval_and_certify_from_a_data_file(capsys):
     assert "true" in Path("machine.dot").read_text()
 
 
+@pytest.mark.parametrize(
+    ("rows", "status", "message"),
+    [
+        ("press;lit\n\npress Wait;lit", 2, "a.csv: Row 4: The model has no symbol 'Wait'"),
+        ("press;1,0\nwait;0,0", 2, "a.csv: Row 2: The model has no label '1,0', only 'dark'"),
+        ("wait;dark\npress;Lit", 0, "a.csv: Row 3: The model has no label 'Lit'"),
+    ],
+)
+def test_eval_names_a_row_that_the_model_has_no_word_for(rows, status, message, capsys):
+    hs.compile_automaton(hs.Automaton.from_dict(SWITCH)).save_pretrained("out")
+    Path("a.csv").write_text(f"tokens;labels\n{rows}")
+    assert cli.main(["eval", "out", "--task", "a.csv", "--json"]) == status
+    out, err = capsys.readouterr()
+    assert message in err
+    assert status or json.loads(out)["accuracy"] == 0.5
+
+
+def test_a_name_in_place_of_a_task_or_a_model_is_refused():
+    model = hs.compile_automaton(task := load_task("cups"))
+    for call in (
+        lambda: learn_machine("cups"),
+        lambda: evaluate_lengths(model, "cups"),
+        lambda: build_dataset("cups", num_rows=1, length=1),
+        lambda: config_fields("cups"),
+    ):
+        with pytest.raises(ValueError, match="load_task"):
+            call()
+    for call in (lambda: hs.certify("out", task), lambda: hs.extract("out")):
+        with pytest.raises(ValueError, match="from_pretrained"):
+            call()
+
+
 def test_flags_override_a_config_file(monkeypatch):
     def recipe(*, output_dir: Path, rate: float = 1.0, seed: int = 0, overwrite: bool = False):
         calls.append((output_dir, rate, seed, overwrite))
@@ -126,8 +160,10 @@ def switch(**changes):
     [
         (["fit"], None, "Unknown command 'fit'"),
         (["train"], None, "takes a config"),
-        (["train", "nfms"], None, "Unknown config 'nfms'"),
-        (["train", "nfsm"], None, "--output_dir needs a value"),
+        (["train", "nfms"], None, "Unknown config 'nfms'; is it nfsm?"),
+        (["train", "qqq"], None, "a name that `hf-state --help` lists"),
+        (["train", "nfsm.yaml"], None, "nfsm.yaml: There is no such file"),
+        (["train", "nfsm"], None, "--output_dir is required"),
         (["train", "nfsm", "--output_dir", "a.json/out"], "", "a.json is not a folder"),
         (["eval"], None, "folder"),
         (["certify", "nowhere"], None, "nowhere"),
@@ -147,7 +183,10 @@ def switch(**changes):
         ([*TRAIN, "--task", "a.json"], '{"tokens": "a b c", "labels": [0, 1]}', "a.json: Row 1"),
         ([*TRAIN, "--task", "a.csv", "--rule", "likelihood"], None, "drop --rule"),
         ([*TRAIN, "--rule", "teacher-forcing", "--outputs_only"], None, "outputs_only forbids"),
-        ([*TRAIN, "--sed", "1"], None, "--sed"),
+        ([*TRAIN, "--sed", "1"], None, "no flag --sed; is it --seed?"),
+        ([*TRAIN, "--max-steps=1"], None, "no flag --max-steps; is it --max_steps?"),
+        ([*TRAIN, "--qqq"], None, "see `hf-state train nfsm --help`"),
+        ([*TRAIN, "--task", "my", "file.csv"], None, "'file.csv' belongs to no flag; quote"),
         ([*TRAIN, "--seed", "x"], None, "seed should be a valid integer"),
         ([*TRAIN, "--seed", "-1"], None, "seed must be"),
         ([*TRAIN, "--max_steps", "0"], None, "max_steps must be at least 1"),
@@ -157,6 +196,7 @@ def switch(**changes):
         ([*TRAIN, "--task", "a.json"], switch(start="dim"), "dim"),
         (FROM_FILE, "", "run.yaml: The file is empty"),
         (FROM_FILE, "task: cups", "recipe: NAME"),
+        (FROM_FILE, "Recipe: nfsm\nseed: 1", "line 1: Fields are in lower case, unlike 'Recipe'"),
         (FROM_FILE, "recipe: this:s", "recipe: NAME"),
         (FROM_FILE, "recipe: nfsm\ntask: [", "line 2"),
         (FROM_FILE, "recipe: nfsm\ntask: !!python/module:this", "line 2"),
@@ -245,7 +285,8 @@ def test_names_stay_text_in_the_card():
     machine = {"start": "s", "transitions": {"s": {name: "s"}}, "outputs": {"s": f"```# {name}"}}
     Path("`<i>.json").write_text(json.dumps(machine))
     assert cli.main([*TRAIN, "--task", "`<i>.json", "--max_steps", "1"]) == 0
-    parts = re.split(r"^ *```.*$", ModelCard.load("out/README.md").text, flags=re.MULTILINE)
+    text = re.sub(r"<!-- hf_state: [\w ,.]+ -->", "", ModelCard.load("out/README.md").text)
+    parts = re.split(r"^ *```.*$", text, flags=re.MULTILINE)
     assert "<" not in "".join(parts[::2])
     assert name in parts[1]
 

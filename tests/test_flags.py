@@ -159,6 +159,7 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
         ("models: {a: {attn_implementation: a/b}}", "line 2: models.a.attn_implementation is ref"),
         ("models: {a: {dtype: onnx}}", "line 2: models.a.dtype should be 'float32', "),
         ("training:\n\tbf16: true", "line 3: It is not valid YAML"),
+        ("training:\n\tbf16: true", "write spaces for its tabs"),
         ("task:\xa0a\nrule: no", "no-break spaces"),
         ("task: \x1b", "line 2: Remove the character '\\x1b'"),
         ("task: a\n---\ntask: b", "line 3: It is not valid YAML: expected a single document"),
@@ -184,7 +185,7 @@ def test_a_fault_names_the_file_the_line_and_the_cause(text, cause):
         ("--stages.1.steps 2", "--stages.1.steps: '1' must be an index, from 0 to 0"),
         ("--max_steps.x 2", "max_steps should be a valid integer"),
         ("--tasks [a", "--tasks: It is not valid YAML"),
-        ("--trainig.bf16 true", "Unrecognized arguments: --trainig.bf16"),
+        ("--trainig.bf16 true", "There is no flag --trainig; is it --training?"),
         ("--training.resume_from_checkpoint a", "is refused"),
         ("--training.fsdp_config {hub_token:,}", "fsdp_config.hub_token is refused"),
         ("--models" + ".a" * 16 + " 1", "nested deeper than the limit of 16"),
@@ -198,7 +199,8 @@ def test_a_bad_flag_is_named(flags, cause):
 
 def test_help_shows_the_choices_and_the_configs_defaults(capsys):
     with pytest.raises(SystemExit, match="0"):
-        parse("rule: no\nrates: [1, 2]", "--help")
+        parse("rule: no\nrates: [1, 2]\nstages: [{steps: 1e3}]", "--help")
     shown = " ".join(capsys.readouterr().out.split())
     assert "How, 100% of the time. One of auto, no. Default: no." in shown
+    assert "Default: [{steps: 1e3}]." in shown
     assert all(part in shown for part in ("[1,2]", "--no_baseline", "--grammar.names NAMES The"))

@@ -184,6 +184,14 @@ def equivalence_classes(table: Integers, outputs: Integers) -> Integers:
         signatures, count = np.column_stack([classes, classes[table]]), len(distinct)
 
 
+def check_target(target: object) -> None:
+    if not isinstance(target, Automaton):
+        raise ValueError(
+            f"The target must be an Automaton, not {target!r:.40}; get one from `Automaton.read` "
+            "or `hf_state.tasks.load_task`."
+        )
+
+
 def smallest_machine(
     symbols: Iterable[str], labels: Iterable[str], successors: Integers, given: Integers
 ) -> Automaton:

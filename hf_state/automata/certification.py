@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_state.automata.automaton import Automaton
+from hf_state.automata.automaton import Automaton, check_target
 from hf_state.automata.classifier import label_ids, model_labels, token_ids
 from hf_state.automata.search import MAX_CONFIGURATIONS, Search
 from hf_state.automata.stepper import CannotSay, Stepper, finite_mixers
@@ -79,11 +79,7 @@ def certify(
         max_configurations: Past this many, the verdict is "cannot say".
         progress: Count configurations on stderr.
     """
-    if not isinstance(target, Automaton):
-        raise ValueError(
-            f"The target must be an Automaton, not {target!r}; get one from `Automaton.read` or "
-            "`hf_state.tasks.load_task`."
-        )
+    check_target(target)
     result = _search(model, target, tokenizer, max_configurations, progress)
     if result.exact and any(p.dtype != torch.bfloat16 for p in model.parameters()):
         cast = copy.deepcopy(model).bfloat16()

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from hf_state.automata.automaton import Automaton, Integers
-from hf_state.automata.files import check_names, listing
+from hf_state.automata.automaton import Automaton, Integers, check_target
+from hf_state.automata.files import check_names
+from hf_state.reading import listing
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ class Vocabulary(Protocol):
 
 def config_fields(task: Automaton) -> dict[str, Any]:
     """What a token classifier's config needs to match `build_tokenizer` and remember its task."""
+    check_target(task)
     return {**vocabulary_fields(task.symbols, task.labels), "task": task.to_dict()}
 
 

@@ -44,7 +44,8 @@ class Search:
         """Arcs in order of the shortest input that takes them, and of its symbols on a tie."""
         width, first = self._table.shape[1], 0
         count = max(1, _TOKENS_AT_ONCE // width)
-        with tqdm(desc="Searching", unit=" configurations", delay=1, disable=not progress) as bar:
+        unit = " configurations"
+        with tqdm(desc="Searching", unit=unit, delay=1, leave=False, disable=not progress) as bar:
             while batch := self._pairs.rows[first : first + count]:
                 if len(self) > self._limit:
                     raise CannotSay(

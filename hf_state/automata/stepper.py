@@ -52,6 +52,11 @@ class Numbering:
 
 def finite_mixers(model: nn.Module) -> list[NFSMMixer]:
     """The mixers of a token classifier whose whole state is finite. It may have adapters."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(
+            f"The model must be loaded, and not a {type(model).__name__}; get one from "
+            "`AutoModelForTokenClassification.from_pretrained`."
+        )
     modules = list(model.modules())
     if not any(isinstance(module, StackModel) for module in modules):
         raise CannotSay(f"{type(model).__name__} is not a stack of NFSM layers.")

@@ -71,6 +71,11 @@ class Subject:
     backbone: Any
 
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        if tokenizer is not None and not hasattr(tokenizer, "decode"):
+            raise ValueError(
+                f"The tokenizer must be a loaded one, and not a {type(tokenizer).__name__}; give "
+                "texts after it, or as `texts=`."
+            )
         self.model, self.tokenizer = model, tokenizer
         inner: Any = model
         if hasattr(model, "get_base_model"):

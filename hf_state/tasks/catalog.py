@@ -71,7 +71,8 @@ def _read(path: Path) -> Automaton:
         if path.suffix.lower() in _AUTOMATA:
             raise
         raise ValueError(
-            f"{error} Another format needs its ending: .att, .jsonl, .csv, .tsv or .parquet."
+            f"{error} It was read as an automaton in JSON. Save a table as .csv, .tsv, .jsonl or "
+            ".parquet, and AT&T text as .att."
         ) from None
 
 

@@ -19,6 +19,7 @@ _ITEM = rf"{_TEXT}|-?[0-9][0-9.]*(?:e[-+][0-9]+)?|[Tt]rue|[Ff]alse|None|null"
 _ELEMENT = rf"(?:{_ITEM}|np\.\w+\((?:{_ITEM})\)|np\.(?:True|False)_|\.\.\.)"
 _LIST = re.compile(rf"\[(?:\s*{_ELEMENT}(?:[\s,]+{_ELEMENT})*)?\]")
 _PARTS = re.compile(rf"np\.\w+\(|({_ITEM}|\.\.\.)")
+_PUNCTUATED = re.compile(r"(\S+[,;]\s+)+\S*[^\s,;]")
 _FORMULA_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NUM!", "#REF!", "#VALUE!"}
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -27,14 +28,18 @@ def labelled_rows(
     rows: Iterable[tuple[int, Any, Any]],
 ) -> Iterator[tuple[int, list[str], list[str | None]]]:
     """Each row's number, its tokens up to the last that has a label, and the label of each."""
-    cells, total = [], 0
+    cells, total, texts = [], 0, []
     for number, tokens, labels in rows:
         with located(f"Row {number}"):
-            words = [as_name(token, "A token") for token in _items(_cell(tokens))]
+            texts.append((number, cell := _cell(tokens)))
+            words = [as_name(token, "A token") for token in _items(cell)]
             cells.append((number, words, _cell(labels)))
             if (total := total + len(words)) > MAX_TOKENS:
                 raise ValueError(f"There are more tokens than the limit of {MAX_TOKENS:,}.")
     phrases = _labels_are_phrases([(len(words), labels) for _, words, labels in cells])
+    _check_separators("tokens", texts)
+    if not phrases:
+        _check_separators("labels", [(number, labels) for number, _, labels in cells])
     per_token = any(isinstance(labels, list) and len(labels) > 1 for *_, labels in cells)
     for number, words, labels in cells:
         with located(f"Row {number}"):
@@ -69,6 +74,17 @@ def _items(cell: Any) -> list[Any]:
     if type(cell) is str:
         return cell.split()
     return cell if isinstance(cell, list) else [] if cell is None else [cell]
+
+
+def _check_separators(column: str, cells: list[tuple[int, Any]]) -> None:
+    """A column written as `a, b, c` throughout would be read as `a,`, `b,` and `c`."""
+    several = [(number, cell) for number, cell in cells if type(cell) is str and " " in cell]
+    if several and all(_PUNCTUATED.fullmatch(cell) for _, cell in several):
+        number, cell = several[0]
+        raise ValueError(
+            f"Row {number}: The {column} {cell!r:.40} have punctuation between them; separate "
+            'them by whitespace alone, or give a list such as ["a", "b"].'
+        )
 
 
 def _labels_are_phrases(cells: list[tuple[int, Any]]) -> bool:

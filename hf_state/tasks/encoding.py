@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hf_state.automata.automaton import Automaton
+from hf_state.automata.automaton import Automaton, check_target
 from hf_state.automata.files import check_names
 from hf_state.reading import composed
 from hf_state.tasks.sampling import Sampler
@@ -43,6 +43,7 @@ def build_dataset(task: Automaton, *, num_rows: int, length: int, seed: int = 0)
     """Rows of `tokens` (text) and `labels` (a `ClassLabel` per token), by `Sampler.covering`."""
     from datasets import ClassLabel, Dataset, Features, List, Value
 
+    check_target(task)
     sample = Sampler(task, seed=seed).covering(num_rows, length)
     tokens = np.array(task.symbols, dtype=object)[sample.ids]
     features = {"tokens": List(Value("string")), "labels": List(ClassLabel(names=task.labels))}

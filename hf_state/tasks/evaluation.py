@@ -6,7 +6,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import DynamicCache
 
-from hf_state.automata.automaton import Automaton, Integers
+from hf_state.automata.automaton import Automaton, Integers, check_target
 from hf_state.automata.classifier import label_ids, token_ids
 from hf_state.modes import evaluating
 from hf_state.tasks.sampling import Sampler
@@ -33,6 +33,7 @@ def evaluate_lengths(
     The model reads them piece by piece through its cache, so memory is constant if the cache is.
     By default there are as many sequences as fit in 1,000,000 steps, from 1 to 512.
     """
+    check_target(target)
     if max_length < 1:
         raise ValueError(f"max_length must be at least 1, not {max_length}.")
     if seed < 0:
@@ -50,7 +51,13 @@ def evaluate_lengths(
     metric, cache, offset = LengthAccuracy(), DynamicCache(config=model.config), 0
     piece_length = max(1, TOKENS_AT_ONCE // num_sequences)
     bar = tqdm(
-        total=max_length, desc="Evaluating", unit="step", unit_scale=True, disable=not progress
+        total=max_length,
+        desc="Evaluating",
+        unit="step",
+        unit_scale=True,
+        mininterval=0.5,
+        leave=False,
+        disable=not progress,
     )
     with evaluating(model), bar:
         for piece in Sampler(target, seed=seed).stream(num_sequences, max_length, piece_length):

@@ -1,7 +1,7 @@
 """A user's labelled sequences: `tokens`, and `labels` for each token or for the last."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +25,7 @@ class Sequences:
         given: Each token's index into `labels`, or -100.
         bounds: Row i is `bounds[i] : bounds[i + 1]`, and ends with a label.
         skipped: How many rows of the file had no labelled token.
+        first_rows: For each "symbol" and "label", the row of the file where it first stands.
     """
 
     symbols: tuple[str, ...]
@@ -33,6 +34,7 @@ class Sequences:
     given: Integers
     bounds: Integers
     skipped: int = 0
+    first_rows: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> Self:
@@ -47,13 +49,16 @@ class Sequences:
         """Build from each row's number, tokens and labels, as the cells of a file hold them."""
         words: list[str] = []
         marks: list[str | None] = []
-        bounds, skipped, checked = [0], 0, {"symbol": set[str](), "label": set[str]()}
+        first_rows: dict[str, dict[str, int]] = {"symbol": {}, "label": {}}
+        bounds, skipped = [0], 0
         for number, row, given in labelled_rows(rows):
             for kind, seen in (("symbol", row), ("label", given)):
-                if fresh := {name for name in seen if name is not None} - checked[kind]:
+                if fresh := {
+                    n: number for n in seen if n is not None and n not in first_rows[kind]
+                }:
                     with located(f"Row {number}"):
-                        check_names(kind, fresh)
-                    checked[kind] |= fresh
+                        check_names(kind, list(fresh))
+                    first_rows[kind] |= fresh
             if row:
                 words += row
                 marks += given
@@ -63,7 +68,7 @@ class Sequences:
             raise ValueError("No row has a labelled token.")
         symbols, names = (
             {name: i for i, name in enumerate(in_natural_order(found))}
-            for found in checked.values()
+            for found in first_rows.values()
         )
         return cls(
             symbols=tuple(symbols),
@@ -72,6 +77,7 @@ class Sequences:
             given=np.array([IGNORED if mark is None else names[mark] for mark in marks]),
             bounds=np.array(bounds),
             skipped=skipped,
+            first_rows=first_rows,
         )
 
     def __len__(self) -> int:

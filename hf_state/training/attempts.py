@@ -73,7 +73,7 @@ class Run(TrainerCallback):
 
     def begin(self, name: str) -> None:
         self.attempts += 1
-        self._bar.set_description(f"Attempt {self.attempts}, {name}", refresh=False)
+        self._bar.set_description_str(f"Attempt {self.attempts}, {name}", refresh=False)
         self._bar.set_postfix(refresh=False)
 
     def count(self, steps: int) -> None:

@@ -12,7 +12,7 @@ from typing import Literal, get_args
 import torch
 from tqdm.auto import tqdm
 
-from hf_state.automata.automaton import Automaton
+from hf_state.automata.automaton import Automaton, check_target
 from hf_state.mixers.nfsm import MAX_STATES
 from hf_state.training.attempts import MARGIN, Outcome, Run
 from hf_state.training.forcing import TeacherForcing
@@ -57,6 +57,7 @@ def learn_machine(
         outputs_only: Never take the labels for states, as teacher forcing does.
         progress: Show a bar on stderr.
     """
+    check_target(target)
     check_options(seed, max_steps, max_length)
     _check_rule(target, rule, outputs_only)
     bar = tqdm(total=max_steps, unit="step", leave=False, mininterval=0.5, disable=not progress)

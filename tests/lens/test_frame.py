@@ -198,6 +198,11 @@ def test_a_saved_frame_loads_only_onto_its_own_weights(model, frame, tmp_path):
         LexFrame.from_pretrained(tmp_path, model)
 
 
+def test_texts_in_the_tokenizers_place_are_refused(model):
+    with pytest.raises(ValueError, match="tokenizer must be a loaded one, and not a list"):
+        LexFrame.fit(model, ["a text"])
+
+
 def test_a_missing_damaged_or_newer_frame_is_refused(model, frame, tmp_path):
     with pytest.raises(FileNotFoundError, match="holds no LexFrame"):
         LexFrame.from_pretrained(tmp_path, model)

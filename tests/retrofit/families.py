@@ -4,6 +4,7 @@
 """
 
 import copy
+import re
 import tempfile
 import warnings
 from collections import defaultdict
@@ -47,6 +48,13 @@ EXTRA = {
     "mimo_v2_flash": {"num_attention_heads": 4},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
     "xlm": {"emb_dim": 32},
+}
+
+# Refusals that differ only in a class's name or an error's text share a row.
+GROUPS = {
+    "its cache has a": "its cache is not plain keys and values",
+    "a trial run failed": "it fails a trial run",
+    "its (layers|hidden|decoder) ": "it is not one chain of cached layers on one hidden state",
 }
 
 
@@ -105,6 +113,10 @@ def check(base):
         same(AutoModelForCausalLM.from_pretrained(folder)(ids).logits, logits)
 
 
+def grouped(reason):
+    return next((group for start, group in GROUPS.items() if re.match(start, reason)), reason)
+
+
 @torch.no_grad()
 def outcome(family):
     """A row of the table. Anything but a refusal by `retrofit` is raised."""
@@ -120,7 +132,7 @@ def outcome(family):
     try:
         hs.retrofit(base)
     except ValueError as refusal:
-        return "Refused: " + str(refusal).partition(": ")[2].rstrip(".")
+        return "Refused: " + grouped(str(refusal).partition(": ")[2].rstrip("."))
     if base.device.type == "meta":
         return "Not tried: no tiny model of it could be built"
     check(base)
