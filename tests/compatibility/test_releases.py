@@ -1,5 +1,6 @@
 """What any release has saved still loads and gives its logits. A newer format is refused."""
 
+import dataclasses
 import json
 import runpy
 import shutil
@@ -67,6 +68,16 @@ def test_each_shim_gives_the_classes_that_its_config_names(release):
         for reference in saved["auto_map"].values():
             named = names[reference.removeprefix(f"{shim.stem}.")]
             assert getattr(named, "config_class", named).model_type == saved["model_type"]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+def test_each_saved_field_is_still_read(release):
+    """A config keeps a field that it does not know, and a default would hide the loss of one."""
+    for path in (shim.with_name("config.json") for shim in release.glob("*/modeling_hf_state.py")):
+        saved, config = json.loads(path.read_text()), AutoConfig.from_pretrained(path.parent)
+        owners = [config, *([config.spec] if hasattr(config, "spec") else [])]
+        known = {field.name for owner in owners for field in dataclasses.fields(owner)}
+        assert saved.keys() - known <= {"auto_map", "model_type", "story"}, path
 
 
 def test_the_saves_cover_every_model_type_mixer_and_graft():

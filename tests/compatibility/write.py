@@ -41,12 +41,25 @@ MIXERS = [
     hs.LSTM(),
     hs.FSRM(updates=2),
 ]
+# An option that stays at its default could change its meaning unnoticed.
+OPTIONS = [
+    hs.Attention(num_heads=1, head_dim=4, rope_theta=7.0),
+    hs.DeltaProduct(num_heads=1, head_dim=4, value_dim=2, conv_size=2, output_norm_eps=0.1),
+    hs.DeltaProduct(num_heads=1, head_dim=4, negative_eigenvalues=False, forget_gate=False),
+    hs.BlockRecurrent(num_heads=1, head_dim=4, block_size=4, num_slots=2, window=2),
+    hs.Mamba(state_size=2, expand=1, conv_size=2, negative_eigenvalues=False),
+    hs.AUSSM(state_size=2, conv_size=2),
+    hs.PDSSM(state_size=3, dictionary_size=2, conv_size=2),
+    hs.LSTM(width=4),
+    hs.FSRM(updates=2, width=4, expansion=1),
+]
 CONFIGS = {
     "hybrid": hs.StateConfig(**SIZE, intermediate_size=0, mixers=MIXERS),
     "nfsm": hs.NFSMConfig(**NATIVE, num_heads=2, num_states=3, tie_word_embeddings=True),
     "delta-product": hs.DeltaProductConfig(**NATIVE, num_heads=2, head_dim=4),
     "block-recurrent": hs.BlockRecurrentConfig(**NATIVE, num_heads=2, block_size=4, num_slots=2),
     "feedback": hs.FeedbackConfig(**NATIVE, num_heads=2, block_size=2),
+    "options": hs.StateConfig(**NATIVE, mixers=OPTIONS, rms_norm_eps=0.1, feedback_block_size=5),
 }
 START, END = 10, 11
 TEXT = torch.tensor([[3, 7, 1, 9, 4, 4, 8, 2, 6, 5, 1, 3], [9, 2, 5, 1, 1, 7, 6, 3, 8, 4, 2, 7]])
