@@ -150,6 +150,27 @@ def test_one_file_is_replaced_through_its_link_and_keeps_its_mode(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "link"]
 
 
+def test_a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode(tmp_path):
+    """safetensors writes files that only their owner may read."""
+    (tmp_path / "kept").touch(0o600)
+    umask = os.umask(0o027)
+    try:
+        with replacing(tmp_path) as draft, replacing_file(tmp_path / "single") as file:
+            for path, mode in ((draft / "kept", 0o666), (draft / "new", 0o600), (file, 0o600)):
+                path.touch(mode)
+    finally:
+        os.umask(umask)
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {"kept": 0o600, "new": 0o640, "single": 0o640}
+
+
+def test_outdated_files_leave_a_subfolder_too(tmp_path):
+    write(tmp_path, OLD | NOTES)
+    with replacing(tmp_path, ["sub/temp*", "absent/*", "whole"]) as draft:
+        write(draft, {"config": "new"})
+    assert_only(tmp_path, {"config": "new"} | NOTES)
+
+
 def test_a_pipe_is_written_to_and_a_missing_folder_is_named(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with replacing_file(tmp_path / "pipe") as draft:

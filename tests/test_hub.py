@@ -491,3 +491,14 @@ def test_private_work_does_not_go_into_a_public_repository(hub, base, capsys):
     assert main(["train", "nfsm", "--output_dir", "o", "--push_to_hub", "base", "--private"]) == 2
     assert "nothing was trained. me/base is public" in capsys.readouterr().err
     assert hub.files("me/base") == files
+
+
+def test_a_lens_fitted_again_goes_up_without_the_earlier_ones_tables(hub, base, tokenizer):
+    hs.LexFrame.fit(base, tokenizer, tokens(4, 8)).push_to_hub("me/lens", results={"earlier": 1})
+    (frame := hs.LexFrame.fit(base, tokenizer, tokens(5, 8))).save_pretrained("lens")
+    Path("lens/README.md").write_bytes(hub.files("me/lens")["README.md"])
+    Path("lens/tables.md").write_text("earlier")
+    hs.push_to_hub("lens", "me/lens")
+    assert not any(b"earlier" in content for content in hub.files("me/lens").values())
+    loaded = hs.LexFrame.from_pretrained("me/lens", base, tokenizer)
+    torch.testing.assert_close(loaded.read("w3 w4", 1, order=0), frame.read("w3 w4", 1, order=0))

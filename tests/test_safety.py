@@ -436,6 +436,13 @@ def test_grafts_without_parameters_are_saved():
     assert torch.equal(load("whole")(ids).logits, model(ids).logits)
 
 
+def test_a_classifiers_grafts_load_under_the_language_models_head():
+    AutoModelForTokenClassification.from_pretrained(
+        "whole", base_name_or_path="base"
+    ).save_pretrained("tagger", grafts_only=True)
+    assert_same_weights(load("tagger"), load("whole"))
+
+
 def test_only_the_main_process_writes():
     files = contents("whole")
     backbone("hf_state").save_pretrained("whole", is_main_process=False)
@@ -467,3 +474,9 @@ def test_a_whole_save_holds_no_local_path(tmp_path):
     model.config.base_name_or_path = "me/base"
     model.save_pretrained("out")
     assert AutoConfig.from_pretrained("out").base_name_or_path == "me/base"
+
+
+@pytest.mark.parametrize("name", ["num_states", "hidden_size"])
+def test_a_misspelt_option_of_a_config_is_corrected(name):
+    with pytest.raises(ValueError, match=f"no option '{name[:-1]}'; is it {name}"):
+        hs.NFSMConfig(**{name[:-1]: 8})

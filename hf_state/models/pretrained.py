@@ -17,6 +17,7 @@ from hf_state.formats import check_version
 from hf_state.models.folders import SHIM
 from hf_state.models.integrity import disarm
 from hf_state.models.saving import CheckedSaving
+from hf_state.reading import suggestion
 from hf_state.specs import Spec
 
 FORMAT_VERSION = 1
@@ -57,7 +58,9 @@ class SavedConfig(PreTrainedConfig):
         # A saved config names its type, and may hold whatever other tools have noted in it.
         unknown = sorted(kwargs.keys() - _STOCK_OPTIONS)
         if unknown and "model_type" not in kwargs:
-            raise ValueError(f"{type(self).__name__} has no option {unknown[0]!r}.")
+            # A preset has set its mixer's options by now, as attributes.
+            hint = suggestion(unknown[0], [*vars(self), *_STOCK_OPTIONS]) or "leave it out."
+            raise ValueError(f"{type(self).__name__} has no option {unknown[0]!r}; {hint}")
         kwargs.pop("auto_map", None)
         super().__post_init__(**kwargs)
         disarm(self)
