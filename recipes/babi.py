@@ -17,7 +17,6 @@ from hf_state.mixers.nfsm import NFSM
 from hf_state.recipes import runs
 from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.output import check_output_dir, public_name
-from hf_state.recipes.retrofit import capped
 from hf_state.recipes.saved import load_base
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.mix import Mix
@@ -81,7 +80,7 @@ def train_babi(
         Stage(steps=state_steps, loss="state", learning_rate=2e-2, batch_size=2),
         Stage(steps=answer_steps, trains=writing, learning_rate=6e-3, batch_size=8),
     ]
-    states, answers = stages = capped(stages, max_steps)
+    states, answers = stages = runs.capped(stages, max_steps)
     check_output_dir(output_dir, overwrite)
     questions, tested = read_babi(task), read_babi(eval_task)
     read = partial(read_text, separator="\n", max_characters=runs.MAX_CHARACTERS)
@@ -121,8 +120,16 @@ def train_babi(
         "cpu_seconds": seconds,
     }
     fields = {"settings": settings, "things": bool(rows.world.things), **report}
-    card: dict[str, Any] = {"card": "babi", "fields": fields, "base": base}
-    runs.save_run(output_dir, True, model, tokenizer, results=report | settings, **card)
+    runs.save_run(
+        output_dir,
+        True,
+        model,
+        tokenizer,
+        results=report | settings,
+        card="babi",
+        fields=fields,
+        base=base,
+    )
     print(f"Trained in {seconds:,.0f} CPU seconds. Saved in {output_dir}.")
     return 0
 

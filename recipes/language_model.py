@@ -110,6 +110,9 @@ def train_language_model(
         learning_rate=learning_rate,
         seed=seed,
     )
+    if stream and args.dataloader_num_workers > 1:
+        # `datasets` gives each worker files of its own, and a plain file gives each all its rows.
+        raise ValueError("A stream is read in order; set dataloader_num_workers to 0 or 1.")
     set_seed(seed)
     given = None if tokenizer is None else load_tokenizer(tokenizer)
     separator = END_OF_TEXT if given is None else given.eos_token or "\n"
@@ -117,9 +120,15 @@ def train_language_model(
     encoder = from_all(args, train_tokenizer(seen, vocab_size))[0] if given is None else given
     rows: Dataset
     if stream:
-        source: Any = {"source": text, "separator": separator, "skip": skip, "tokenizer": encoder}
-        process = args.process_index, args.world_size
-        rows = StreamedRows(**source, length=length, seed=seed, process=process)
+        rows = StreamedRows(
+            source=text,
+            separator=separator,
+            skip=skip,
+            tokenizer=encoder,
+            length=length,
+            seed=seed,
+            process=(args.process_index, args.world_size),
+        )
     else:
         rows = Windows("training", encode(seen, encoder), length, stride=1)
     tested = Windows("held-out", encode(held_out, encoder), length, stride=length).rows
@@ -129,7 +138,7 @@ def train_language_model(
         "model": model,
         "text": _digest(seen),
         "tokenizer": _digest(repr(sorted(encoder.get_vocab().items()))),
-        "stream": stream and {"skip": skip, "workers": max(1, args.dataloader_num_workers)},
+        "stream": stream and {"skip": skip},
         "length": length,
         "max_steps": max_steps,
         **decisive(args),
@@ -160,8 +169,15 @@ def train_language_model(
         "processes": args.world_size,
         **runs.hardware(network),
     }
-    card: dict[str, Any] = {"card": "language_model", "fields": {"settings": settings, **results}}
-    runs.save_run(output_dir, overwrite, network, encoder, results=results | settings, **card)
+    runs.save_run(
+        output_dir,
+        overwrite,
+        network,
+        encoder,
+        results=results | settings,
+        card="language_model",
+        fields={"settings": settings, **results},
+    )
     if saves:
         runs.remove_checkpoints(output_dir, "checkpoint-*")
     print(f"Saved in {output_dir}.")

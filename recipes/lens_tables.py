@@ -23,10 +23,10 @@ from hf_state.recipes.lens import read_calibration
 from hf_state.recipes.output import check_output_dir, public_name
 from hf_state.recipes.runs import best_device, lineage
 from hf_state.recipes.saved import check_writable, load_base
+from hf_state.recipes.token_rows import DRAWN_FROM, drawn_rows
 from hf_state.tasks.text import encode, read_text
 
 EXPERIMENTS = ("fidelity", "directions", "substitution", "writing", "steering", "attribution")
-MAX_CHARACTERS = 5_000_000
 _FILES = ("tables.md", "tables.json", "lexframe.safetensors", CARD, "tokenizer_config.json")
 Cell = tuple[str, str, str]  # table, row, column
 
@@ -117,22 +117,22 @@ def measure_lens(
     check_output_dir(output_dir, overwrite=True)
     for name in _FILES if output_dir.is_dir() else ():
         check_writable(output_dir / name, overwrite)
-    known = read_calibration(calibration, MAX_CHARACTERS)
-    held_out = read_text(text, split="test", separator="\n", max_characters=MAX_CHARACTERS)
+    known = read_calibration(calibration, DRAWN_FROM)
+    held_out = read_text(text, split="test", separator="\n", max_characters=DRAWN_FROM)
     if held_out == known:
         raise ValueError("--text and --calibration hold the same text; test on another.")
     network, tokenizer = load_base(model)
     network.to(best_device())
     started, generator = time.process_time(), torch.Generator().manual_seed(seed)
     known_ids = encode(known, tokenizer)
-    fitting = _rows(known_ids, length, generator, calibration_rows, calibration)
-    testing = _rows(encode(held_out, tokenizer), length, generator, test_rows, text)
+    fitting = drawn_rows(calibration, known_ids, length, calibration_rows, generator)
+    testing = drawn_rows(text, encode(held_out, tokenizer), length, test_rows, generator)
 
     logit_lens = LogitLens(network, tokenizer)
     depths = _spread(len(logit_lens.layers) - 1, num_layers)
     sizes: dict[str, Any] = {"batch_size": batch_size, "max_length": length}
     frame = LexFrame.fit(network, tokenizer, fitting, **sizes)
-    prompts = _rows(known_ids, jacobian_length, generator, None, calibration)
+    prompts = drawn_rows(calibration, known_ids, jacobian_length, None, generator)
     lenses = [
         logit_lens,
         JacobianLens.fit(network, tokenizer, prompts, sweeps=jacobian_sweeps, **sizes),
@@ -161,15 +161,6 @@ def measure_lens(
         write_card(folder, "lens", metadata, settings=settings, tables=True)
     print(report)
     return 0
-
-
-def _rows(ids: Tensor, length: int, generator: Any, count: int | None, source: str) -> Tensor:
-    """`count` rows that do not overlap, or all there are, in random order."""
-    if (most := len(ids) // length) < (count or 1):
-        raise ValueError(f"{source} has {most} rows of {length} tokens; {count or 1} are needed.")
-    return ids[: most * length].view(most, length)[
-        torch.randperm(most, generator=generator)[:count]
-    ]
 
 
 def _spread(steps: int, count: int | None) -> list[int]:

@@ -162,8 +162,16 @@ def _from_data(
 
 def _save(model: PreTrainedModel, output_dir: Path, overwrite: bool, **card: Any) -> None:
     tokenizer, fields = build_tokenizer(model.config.symbols), {"heads": mixer_of(model).sizes}
-    options: dict[str, Any] = {"fields": fields | card, "tags": ["nfsm", "state-tracking"]}
-    save_run(output_dir, overwrite, model, tokenizer, results=None, card="nfsm", **options)
+    save_run(
+        output_dir,
+        overwrite,
+        model,
+        tokenizer,
+        results=None,
+        card="nfsm",
+        fields=fields | card,
+        tags=["nfsm", "state-tracking"],
+    )
     print(f"Saved in {output_dir}.")
 
 

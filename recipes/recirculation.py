@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +14,12 @@ from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.output import check_output_dir, public_name
 from hf_state.recipes.runs import best_device, save_run
 from hf_state.recipes.saved import load_base
+from hf_state.recipes.token_rows import DRAWN_FROM, drawn_rows
 from hf_state.retrofit.attach import retrofit
 from hf_state.retrofit.recirculate import Recirculate
 from hf_state.tasks.text import encode, read_text
 
 ROWS_AT_ONCE = 32  # tokens run one at a time, so only rows can fill a matrix product
-_MAX_CHARACTERS = 5_000_000
 
 
 @torch.no_grad()
@@ -61,8 +60,10 @@ def search_recirculation(
     check_output_dir(output_dir, overwrite)
     base, tokenizer = load_base(model)
     separator = tokenizer.eos_token or "\n"
-    whole = read_text(text, split="train", separator=separator, max_characters=_MAX_CHARACTERS)
-    search, test = _draw(encode(whole, tokenizer), length, [search_rows, test_rows], seed)
+    whole = read_text(text, split="train", separator=separator, max_characters=DRAWN_FROM)
+    counts, generator = [search_rows, test_rows], torch.Generator().manual_seed(seed)
+    drawn = drawn_rows(text, encode(whole, tokenizer), length, sum(counts), generator)
+    search, test = drawn.split(counts)
     base.to(best_device())
 
     tried: dict[Recirculate, float] = {}
@@ -96,13 +97,17 @@ def search_recirculation(
     settings = {"base": public_name(model), "text": public_name(text), "length": length}
     settings |= {"grafts": [best.to_dict()], "search_rows": search_rows, "test_rows": test_rows}
     fields = {"settings": settings | {"seed": seed}, "results": table}
-    options: dict[str, Any] = {
-        "card": "model",
-        "fields": fields,
-        "base": model,
-        "grafts_only": True,
-    }
-    save_run(output_dir, overwrite, models["recirculated"], tokenizer, results=results, **options)
+    save_run(
+        output_dir,
+        overwrite,
+        models["recirculated"],
+        tokenizer,
+        results=results,
+        card="model",
+        fields=fields,
+        base=model,
+        grafts_only=True,
+    )
     print(f"Saved in {output_dir}.")
     return 0
 
@@ -147,17 +152,6 @@ def _compare(losses: Tensor, base: Tensor) -> dict[str, float]:
         "change": math.expm1(gaps.mean()),
         "error": 1.96 * float(gaps.std()) / math.sqrt(len(gaps)),
     }
-
-
-def _draw(tokens: Tensor, length: int, counts: list[int], seed: int) -> tuple[Tensor, ...]:
-    if len(tokens) < (needed := length * sum(counts)):
-        raise ValueError(
-            f"The text has {len(tokens):,} tokens, and the rows need {needed:,}; give more text, "
-            "or lower --search_rows, --test_rows or --length."
-        )
-    rows = tokens.unfold(0, length, length)
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    return rows[order[: sum(counts)]].split(counts)
 
 
 def _spread(depth: int, count: int) -> list[int]:

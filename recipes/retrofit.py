@@ -70,7 +70,7 @@ def train_retrofit(
     """
     require_positive(eval_rows=eval_rows, eval_length=eval_length, max_characters=max_characters)
     plans = {"retrofit": [GraftSpec.parse(graft) for graft in grafts or ()]}
-    schedule = {"retrofit": capped([Stage.parse(stage) for stage in stages], max_steps)}
+    schedule = {"retrofit": runs.capped([Stage.parse(stage) for stage in stages], max_steps)}
     if baseline:
         plans["lora_alone"], schedule["lora_alone"] = [], _lora_alone(schedule["retrofit"])
     if "train" in (datasets or {}):
@@ -97,7 +97,7 @@ def train_retrofit(
     limit = None if bare.config.windowed else getattr(backbone.config, "max_position_embeddings", 0)
     rows = sample(held_out, tokenizer, eval_rows, min(eval_length, limit or eval_length))
     retrofit(backbone, *plans["retrofit"], window=window)  # refuses bad grafts before the work
-    score, count = perplexity(bare, rows)
+    score, count = perplexity(bare, rows, args["retrofit"])
     del bare, backbone
     results: dict[str, Any] = {"base": {"perplexity": score}}
 
@@ -107,7 +107,8 @@ def train_retrofit(
         start = time.process_time()
         train(network, data, args[name], stages=schedule[name], tokenizer=tokenizer)
         seconds = None if resumed else time.process_time() - start
-        results[name] = {"perplexity": perplexity(network, rows)[0], "cpu_seconds": seconds}
+        score, _ = perplexity(network, rows, args[name])
+        results[name] = {"perplexity": score, "cpu_seconds": seconds}
         if name == "retrofit":
             model = network
     if not is_first_process():
@@ -125,9 +126,15 @@ def train_retrofit(
         **runs.hardware(model),
     }
     report = {"models": results, "eval_rows": len(rows), "eval_tokens": count}
-    card: dict[str, Any] = {"card": "retrofit", "fields": {"settings": settings, **report}}
     runs.save_run(
-        output_dir, overwrite, model, tokenizer, results=report | settings, base=base, **card
+        output_dir,
+        overwrite,
+        model,
+        tokenizer,
+        results=report | settings,
+        base=base,
+        card="retrofit",
+        fields={"settings": settings, **report},
     )
     runs.remove_checkpoints(output_dir, *plans)
     print(f"Perplexity over {count:,} held-out tokens:")
@@ -135,13 +142,6 @@ def train_retrofit(
         print(f"  {name:10} {result['perplexity']:9.2f}")
     print(f"Saved in {output_dir}.")
     return 0
-
-
-def capped(stages: list[Stage], max_steps: int | None) -> list[Stage]:
-    if max_steps is None:
-        return stages
-    require_positive(max_steps=max_steps)
-    return [replace(stage, steps=min(stage.steps, max_steps)) for stage in stages]
 
 
 def _lora_alone(stages: list[Stage]) -> list[Stage]:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import logging
 
 from hf_state.hub.cards import write_card
+from hf_state.recipes.architecture import require_positive
 from hf_state.recipes.output import public_name, saving, write_results
 from hf_state.training.arguments import check_arguments, local_arguments
+from hf_state.training.stage import Stage
 
 CHECKPOINTS = "checkpoints"
 HELD_OUT_SHARE = 0.05
@@ -54,6 +57,13 @@ def training_arguments(
     return args
 
 
+def capped(stages: list[Stage], max_steps: int | None) -> list[Stage]:
+    if max_steps is None:
+        return stages
+    require_positive(max_steps=max_steps)
+    return [replace(stage, steps=min(stage.steps, max_steps)) for stage in stages]
+
+
 def save_run(
     output_dir: Path,
     overwrite: bool,
@@ -87,8 +97,16 @@ def save_untested(
     output_dir: Path, overwrite: bool, model: Any, tokenizer: Any, base: str, settings: dict
 ) -> None:
     """Before a long test, so that an interruption does not lose the training."""
-    card: dict[str, Any] = {"card": "model", "fields": {"settings": settings}, "base": base}
-    save_run(output_dir, overwrite, model, tokenizer, results=None, **card)
+    save_run(
+        output_dir,
+        overwrite,
+        model,
+        tokenizer,
+        results=None,
+        card="model",
+        fields={"settings": settings},
+        base=base,
+    )
     print(f"The model is in {output_dir}. Its results follow when the test ends.", flush=True)
 
 

@@ -112,8 +112,16 @@ def train_story(
     figures = story_report.table(report)
     example = teller.question(np.random.default_rng(seed)).prompt
     fields = {"example": tokenizer.decode(example, skip_special_tokens=True), "table": figures}
-    card: dict[str, Any] = {"card": "story", "fields": fields | report, "base": base}
-    runs.save_run(output_dir, True, model, tokenizer, results=report, **card)
+    runs.save_run(
+        output_dir,
+        True,
+        model,
+        tokenizer,
+        results=report,
+        card="story",
+        fields=fields | report,
+        base=base,
+    )
     print(figures)
     if proof := report.get("proof"):
         print(story_report.verdict(proof))

@@ -161,8 +161,16 @@ def train_taxonomy(
     flows, cells = description(trained, max(2, length)), table(results)
     record = {"settings": settings, "labels": list(probe.labels), "models": results}
     fields = {"settings": settings, "table": cells, "flows": flows}
-    card: dict[str, Any] = {"card": "taxonomy", "fields": fields, "base": base}
-    save_run(output_dir, overwrite, trained, tokenizer, results=record, **card)
+    save_run(
+        output_dir,
+        overwrite,
+        trained,
+        tokenizer,
+        results=record,
+        card="taxonomy",
+        fields=fields,
+        base=base,
+    )
     print(flows, end="\n\n")
     for heading, *row in cells:
         print(f"{heading:18}", *(f"{cell:>11}" for cell in row))

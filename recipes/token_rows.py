@@ -1,4 +1,4 @@
-"""Rows of tokens to train a language model on: from a text in memory, or from a stream."""
+"""Rows of tokens for a language model: from a text in memory, or from a stream."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset
 
 from hf_state.tasks.text import stream_rows
 
+DRAWN_FROM = 5_000_000  # characters that are read of a text for a few `drawn_rows`
 _CHARACTERS_AT_ONCE = 2_000_000  # are tokenised together, and their rows are shuffled together
 
 
@@ -31,6 +32,19 @@ class Windows(Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         return _labelled(self.rows[index])
+
+
+def drawn_rows(
+    source: str, tokens: Tensor, length: int, count: int | None, generator: torch.Generator
+) -> Tensor:
+    """`count` rows that do not overlap, or all there are, in random order."""
+    if len(tokens) < (needed := length * (count or 1)):
+        raise ValueError(
+            f"{source} has {len(tokens):,} tokens, and the rows need {needed:,}; give more text, "
+            "or ask for fewer or shorter rows."
+        )
+    rows = tokens.unfold(0, length, length)
+    return rows[torch.randperm(len(rows), generator=generator)[:count]]
 
 
 def documents(source: str, separator: str) -> Iterator[str]:
@@ -65,8 +79,6 @@ class StreamedRows(IterableDataset):
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         index, readers = self.process
-        if worker := get_worker_info():
-            index, readers = index + readers * worker.id, readers * worker.num_workers
         for turn in count():
             share = islice(documents(self.source, self.separator), self.skip + index, None, readers)
             rows = self._rows(share, np.random.default_rng([self.seed, index, turn]))

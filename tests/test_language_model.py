@@ -121,6 +121,7 @@ def test_a_given_tokenizer_and_a_taken_folder(text, tmp_path, capsys):
         ("--model.hiden_size 8", "no option 'hiden_size'"),
         ("--model.hidden_size wide", "hidden_size"),
         ("--model.id2label 3", "Bad value under `model`"),
+        ("--stream --training.dataloader_num_workers 2", "dataloader_num_workers to 0 or 1"),
         ("--training.per_device_train_batch_size 2", "as --batch_size"),
         ("--stream", "is held out"),
         ("--model.vocab_size 8", "vocab_size follows from the data"),

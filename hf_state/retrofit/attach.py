@@ -37,6 +37,8 @@ def retrofit(
             f"retrofit takes a model, not {type(base).__name__}; load one with "
             "AutoModelForCausalLM.from_pretrained."
         )
+    if any(isinstance(graft, list | tuple) for graft in grafts):
+        raise ValueError("Give each graft as an argument of its own: retrofit(base, *grafts).")
     earlier = base if isinstance(base, RetrofitForCausalLM) else None
     backbone = base if earlier is None else earlier.backbone
     layout = Layout.of(backbone)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
-from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 from transformers.utils import ModelOutput
 
 from hf_state.mixers.base import Mixer
@@ -213,10 +212,6 @@ def check_devices(model: PreTrainedModel) -> None:
             "A retrofit does not support a `device_map` over several accelerators. Use one, and "
             "offload the rest to the CPU or the disk."
         )
-
-
-def is_sharded(model: nn.Module) -> bool:
-    return is_deepspeed_zero3_enabled() or any(map(is_fsdp_managed_module, model.modules()))
 
 
 def same_logits(model: PreTrainedModel, logits: Tensor, expected: Tensor) -> bool:

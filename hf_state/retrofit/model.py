@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, Cache, DynamicCache, PreTrainedModel
 from transformers.initialization import no_init_weights
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -23,8 +24,8 @@ from hf_state.models.inputs import (
     real_tokens,
 )
 from hf_state.models.pretrained import Checkpointed
-from hf_state.models.sharding import in_step
-from hf_state.retrofit.backbone import Layout, check_attention_backend, check_devices, is_sharded
+from hf_state.models.sharding import in_step, is_sharded
+from hf_state.retrofit.backbone import Layout, check_attention_backend, check_devices
 from hf_state.retrofit.config import RetrofitConfig
 from hf_state.retrofit.driver import Depths, Driver, joined
 from hf_state.retrofit.graft import Gate, Grafts
@@ -151,7 +152,7 @@ class RetrofitModel(GraftsOnlySaving):
             positions = None if position_ids is None else position_ids.expand_as(reset)
             documents = partial(self._run_documents, driver, tokens, positions)
             # Sharded layers hang unless every process calls them equally often.
-            groups = 1 if is_sharded(self) else MOST_GROUPS
+            groups = 1 if is_sharded(self) or is_deepspeed_zero3_enabled() else MOST_GROUPS
             run = partial(run_unpacked, documents, reset, mask, groups)
         elif windows is None:
             inputs = tokens, cache, attention_mask, position_ids, mask

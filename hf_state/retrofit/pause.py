@@ -17,6 +17,8 @@ class Pause(GraftSpec, kind="pause"):
 
     One token is both that answer and the pause. Where the labels have pauses before a token, the
     loss is `-log Σ_i p_i discount^i P_i(token)`, with p_i the chance of answering after i of them.
+    It is a mean over the other tokens. A plain Trainer counts the pauses too, which scales each
+    step's loss down by their share of its labels.
 
     Args:
         token: Its id.

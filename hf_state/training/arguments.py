@@ -30,11 +30,8 @@ _SHARDED_OPTIMISERS = ("adamw_torch", "adamw_torch_fused", "sgd")
 
 def local_arguments(folder: str | Path, **fields: Any) -> TrainingArguments:
     """For the devices at hand. With no GPU, processes work together only under `use_cpu`."""
-    devices: dict[str, Any] = {
-        "dataloader_pin_memory": torch.cuda.is_available(),
-        "use_cpu": not torch.accelerator.is_available(),
-    }
-    return TrainingArguments(str(folder), **devices | fields)
+    fields.setdefault("use_cpu", not torch.accelerator.is_available())
+    return TrainingArguments(str(folder), **fields)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
-from transformers import DynamicCache
+from transformers import DynamicCache, TrainingArguments
 
 from hf_state.labels import IGNORED
+from hf_state.training.replicas import from_all
 from hf_state.training.rows import Row, Rows, collate
 from hf_state.training.truncation import logits_at_targets
 
@@ -28,10 +29,13 @@ def sample(source: Any, tokenizer: Any, count: int, length: int) -> list[Row]:
 
 
 @torch.no_grad()
-def perplexity(model: Any, rows: list[Row]) -> tuple[float, int]:
-    """Of a model in eval mode, and the number of tokens that it was taken over."""
+def perplexity(model: Any, rows: list[Row], args: TrainingArguments) -> tuple[float, int]:
+    """Of a model in eval mode, and the number of tokens that it was taken over.
+
+    Every process must call it, and each scores a share of the rows.
+    """
     total, count = torch.zeros((), dtype=torch.float64), 0
-    for row in rows:
+    for row in rows[args.process_index :: args.world_size]:
         batch = {name: part.to(model.device) for name, part in collate([row], "next_token").items()}
         cache = DynamicCache(config=model.config)
         for start in range(0, batch["targets"].shape[1], TOKENS_AT_ONCE):
@@ -39,6 +43,7 @@ def perplexity(model: Any, rows: list[Row]) -> tuple[float, int]:
             logits, targets = logits_at_targets(model, batch, span, cache)
             total += F.cross_entropy(logits, targets, reduction="sum").cpu()
             count += int((targets != IGNORED).sum())
+    total, count = map(sum, zip(*from_all(args, (total, count)), strict=True))
     if not count:
         raise ValueError("The text to measure on has nothing to predict; give more of it.")
     return float((total / count).exp()), count

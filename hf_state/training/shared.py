@@ -52,6 +52,7 @@ class SharedTrainer(Trainer):
         args = copy.copy(args)
         args.fsdp = args.fsdp_plugin_args = None
         args._n_gpu = min(args.n_gpu, 1)  # more GPUs take more processes
+        args.dataloader_pin_memory &= args.device.type not in ("cpu", "mps")  # or torch warns
         with patch_environment(accelerate_use_fsdp="false"):
             super().__init__(model, args, **options)
         if self.is_fsdp_enabled:

@@ -33,7 +33,8 @@ def train(
         model: A retrofit, one of our architectures, or any other causal LM.
         dataset: Rows with `text`; with `prompt` and `completion`; or with `input_ids` and, where
             wanted, `labels` or `state_labels`. A stage with `latent_steps` reads `steps` too.
-            With a dict of such datasets, a stage names one.
+            With a dict of such datasets, a stage names one. Of a stream, every process reads all
+            the rows that the stages need into memory before the first step.
         args: For every stage. Without them nothing is written to disk, and the learning rate is
             1e-3. The stages say how many steps there are. With several processes, `fsdp=True`
             shards the optimiser's state; the model that comes back is whole on each.

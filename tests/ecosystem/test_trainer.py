@@ -8,6 +8,7 @@ from contract import CLOSE
 from ecosystem.specimens import (
     ONE_OF_EACH_KIND,
     TEXTS,
+    WORDS,
     arguments,
     encode,
     every_specimen,
@@ -112,3 +113,11 @@ def test_the_ponder_cost_is_in_its_loss_and_out_of_its_predictions(build):
     costs = torch.cat([trainer.model(torch.tensor([ids])).ponder_cost[0] for ids in IDS])
     assert metrics["test_loss"] == pytest.approx(cross_entropy(trainer.model) + costs.mean().item())
     assert predictions.ndim == 3
+
+
+def test_it_counts_pauses_among_the_labels_of_a_step(build):
+    model, pause, word = specimen("Pause"), WORDS.index("e"), WORDS.index("a")
+    ids = [word, pause, word, pause, pause, word, word]
+    own = model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.item()
+    trainer = build(model, [{"input_ids": ids, "labels": ids}], max_steps=1)
+    assert trainer.train().training_loss == pytest.approx(own * 3 / 6)

@@ -150,3 +150,8 @@ def test_a_routers_loss_is_not_dropped_in_silence():
 def test_layers_may_be_a_range_or_an_array():
     assert hs.Loop(layers=range(1, 3)) == hs.Loop(layers=torch.arange(1, 3).numpy())
     assert hs.Loop(layers=range(1, 3)).layers == (1, 2)
+
+
+def test_a_list_of_grafts_is_refused_with_the_fix():
+    with pytest.raises(ValueError, match=r"retrofit\(base, \*grafts\)"):
+        hs.retrofit(backbone(), [hs.Loop(layers=[1])])

@@ -331,3 +331,10 @@ def test_importing_the_package_loads_no_trainer():
     heavy = {"peft", "datasets", "transformers.trainer"}
     code = f"import hf_state, sys; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.filterwarnings("error:.*pin_memory")
+def test_stock_arguments_pin_no_memory_on_a_cpu(tmp_path):
+    args = TrainingArguments(tmp_path, save_strategy="no")
+    hs.train(backbone(), [{"input_ids": [3, 4]}], args, stages=[hs.Stage(steps=1, trains="all")])
+    assert args.dataloader_pin_memory
