@@ -4,6 +4,9 @@
 #
 # It has been checked only on the meta device, and its rate is untuned. It has 337,801,024
 # parameters, and is meant for GPUs of 80 GB, with the extra `cuda` installed.
+#
+# Every process streams the whole text and keeps its share. A run that resumes reads and tokenises
+# it again up to its step.
 recipe: language_model
 model:
   model_type: hf_state_delta_product

@@ -3,9 +3,14 @@
 #   torchrun --nproc_per_node 8 --no-python hf-state train retrofit-3b --output_dir runs/3b
 #
 # It has been checked only on the meta device, and its rates are untuned. It has 3,075,098,624
-# parameters in its base and 54,731,328 in its grafts, and is meant for GPUs of 80 GB.
+# parameters in its base and 54,731,328 in its grafts. Install the extra `cuda` first.
+#
+# By arithmetic, the second stage needs about 55 GB on each GPU: 25 for whole weights and gradients
+# in float32, 5 for the shards, 13 for autocast's copies of both, and 12 for activations and logits.
+# A `retention` would add 13. The host needs about 160 GB of memory, and 80 GB of disk for two
+# checkpoints at once.
 recipe: retrofit
-base: HuggingFaceTB/SmolLM3-3B
+base: HuggingFaceTB/SmolLM3-3B-Base
 text: emozilla/pg19
 eval_text: emozilla/pg19
 max_characters: 2000000000
@@ -15,7 +20,7 @@ grafts:
     mixer: {type: delta_product, num_heads: 8, head_dim: 128, num_householder: 2}
     layers: [11, 17, 23, 29]
     width: 1024
-# 16 rows a step: 66M tokens for the grafts, and then 393M for all the weights.
+# 16 rows a step: up to 66M tokens for the grafts, and then 393M for all the weights.
 stages:
   - {steps: 1000, length: 4097, learning_rate: 0.001}
   - {steps: 3000, length: 8193, learning_rate: 0.00002, trains: all, segment_length: 2048, horizon: 2}
@@ -26,6 +31,6 @@ training:
   fsdp: true
   activation_checkpointing: true
   warmup_steps: 100
-  save_steps: 250
+  save_steps: 500
 eval_rows: 64
 eval_length: 16385
