@@ -48,6 +48,8 @@ def typed(value: Any, hint: Any, name: str) -> Any:
     if is_bare(value) and not value:
         raise ValueError(f"{place_of(value)}--{name} needs a value.")
     if isinstance(value, str) and kinds <= {list, tuple}:
+        if is_bare(value) and "," in value and all(map(_NUMBER.fullmatch, re.split(", *", value))):
+            raise ValueError(f"{place_of(value)}{name} is a list; write it as [{value}].")
         value = [value]
     if isinstance(value, dict) and kinds & {dict, Any}:
         return _entries(value, options.get(dict, Any), name)

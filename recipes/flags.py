@@ -76,7 +76,10 @@ def parse_arguments(
 
 def _refuse(words: list[str], parameters: Parameters, parser: _Parser) -> NoReturn:
     if not (flags := [word for word in words if word.startswith("--")]):
-        parser.error(f"{words[0]!r} belongs to no flag; quote text, and write a list as [a,b]")
+        advice = "quote text, and write a list as [a,b]"
+        if words[0].lower() in ("true", "false"):
+            advice = "a switch is --NAME or --no_NAME, with no value"
+        parser.error(f"{words[0]!r} belongs to no flag; {advice}")
     flag = re.split("[.=]", flags[0])[0]
     names = [name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY]
     advice = suggestion(flag[2:], names, prefix="--")

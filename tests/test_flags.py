@@ -190,6 +190,8 @@ def test_a_fault_names_the_file_the_line_and_the_cause(text, cause):
         ("--training.fsdp_config {hub_token:,}", "fsdp_config.hub_token is refused"),
         ("--models" + ".a" * 16 + " 1", "nested deeper than the limit of 16"),
         ("--task", "expected one argument"),
+        ("--rates 0.1,1e-2", "rates is a list; write it as [0.1,1e-2]."),
+        ("--baseline False", "a switch is --NAME or --no_NAME, with no value"),
     ],
 )
 def test_a_bad_flag_is_named(flags, cause):
