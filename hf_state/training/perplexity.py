@@ -43,7 +43,7 @@ def perplexity(model: Any, rows: list[Row], args: TrainingArguments) -> tuple[fl
             logits, targets = logits_at_targets(model, batch, span, cache)
             total += F.cross_entropy(logits, targets, reduction="sum").cpu()
             count += int((targets != IGNORED).sum())
-    total, count = map(sum, zip(*from_all(args, (total, count)), strict=True))
+    total, count = torch.stack(from_all(args, total)).sum(), sum(from_all(args, count))
     if not count:
         raise ValueError("The text to measure on has nothing to predict; give more of it.")
     return float((total / count).exp()), count

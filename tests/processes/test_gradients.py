@@ -9,14 +9,17 @@ import os
 import re
 import sys
 import traceback
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
-from accelerate.utils import FullyShardedDataParallelPlugin, fsdp2_prepare_model
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin, fsdp2_prepare_model
 from backbones import SIZE, backbone, grafted
 from contract import VOCAB, positions, randomised
 from launching import TORCHRUN, launch
@@ -193,18 +196,54 @@ def in_two_calls(name, wrapper, rank, folder):
     return gradients(model)
 
 
-def plain_trainer(name, wrapper, rank, folder):
+def packed(name, wrapper, rank, folder):
+    """One process has documents of three very different lengths in its row, and the other one."""
+    model, losses = fresh(name), []
+    wrapped = model if rank is None else WRAPPERS[wrapper](model)
+    for lengths in [(12, 5, 2), (8,)][slice(None) if rank is None else slice(rank, rank + 1)]:
+        ids = torch.tensor([[token for n in lengths for token in row(n)["input_ids"]]])
+        places = torch.cat([torch.arange(n) for n in lengths])[None]
+        losses.append(wrapped(ids, position_ids=places, labels=ids, use_cache=False).loss)
+    torch.stack(losses).mean().backward()
+    return gradients(model)
+
+
+@contextmanager
+def fsdp_on_the_cpu():
+    """accelerate takes up an FSDP plugin only on a GPU. From there on its code is the same."""
+    stock = AcceleratorState.__init__
+
+    def initialise(state, *args, fsdp_plugin=None, **options):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            if state.mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state.mixed_precision)
+
+    with patch.object(AcceleratorState, "__init__", initialise), patch.dict(os.environ):
+        yield
+
+
+def plain_trainer(name, options, wrapper, rank, folder):
     """With checkpointing, Trainer tells DDP that every parameter is always used."""
-    model, noting = fresh(name), Noting()
-    options = {"activation_checkpointing": True, "train_sampling_strategy": "sequential"}
-    args = arguments(folder, wrapper, rank, num_train_epochs=1, **options)
-    Trainer(model, args, padded, ROWS, callbacks=[noting]).train()
-    return noting.gradients
+    model, noting, sharded = fresh(name), Noting(), wrapper == "fsdp" and rank is not None
+    if options.get("bf16") and rank is None:  # accelerate has FSDP2 round the weights themselves
+        for parameter in model.parameters():
+            parameter.data = parameter.data.bfloat16()
+    options = options | {"activation_checkpointing": True, "train_sampling_strategy": "sequential"}
+    with fsdp_on_the_cpu() if sharded else nullcontext():
+        args = arguments(folder, sharded and wrapper, rank, num_train_epochs=1, **options)
+        Trainer(model, args, padded, ROWS, callbacks=[noting]).train()
+    assert noting.sharded == {sharded}
+    return noting.gradients, noting.logged
 
 
 class Noting(TrainerCallback):
     def __init__(self, stop=None):
-        self.gradients, self.sharded, self.stop = [], set(), stop
+        self.gradients, self.logged, self.sharded, self.stop = [], [], set(), stop
+
+    def on_log(self, args, state, control, logs, **_):
+        self.logged += [logs[name] for name in ("loss", "grad_norm") if name in logs]
 
     def on_pre_optimizer_step(self, args, state, control, model, optimizer, **_):
         if len(self.gradients) == self.stop:
@@ -221,7 +260,7 @@ def arguments(folder, wrapper, rank, same_batches=False, **options):
     defaults |= {"per_device_train_batch_size": 2 if rank is None else 1, "disable_tqdm": True}
     if same_batches and rank is None:
         defaults |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    defaults["max_grad_norm"] = 1e6  # clipping would hide a wrong scale
+    defaults |= {"logging_steps": 1, "max_grad_norm": 1e6}  # clipping would hide a wrong scale
     return TrainingArguments(folder, fsdp=wrapper == "fsdp", **defaults | options)
 
 
@@ -240,7 +279,7 @@ def staged(name, stages, rows, options, wrapper, rank, folder):
     assert not any(isinstance(parameter, DTensor) for parameter in model.parameters())
     with torch.no_grad():
         logits = model.eval()(torch.tensor([row(12)["input_ids"]])).logits
-    return noting.gradients, model.state_dict(), logits
+    return noting.gradients, noting.logged, model.state_dict(), logits
 
 
 def resumed(wrapper, rank, folder):
@@ -311,6 +350,10 @@ BY_TRAIN = {
     "ponder cost": train("pondering", ALL, same_batches=True),
     "attention": train("replaced_attention", {"loss": "attention"}, same_batches=True),
     "pauses": train("pausing", ALL),
+    # The options of the 3B config. In bfloat16, other batches would round otherwise.
+    "autocast": train(
+        "tied", {}, ALL | CUT, bf16=True, activation_checkpointing=True, same_batches=True
+    ),
     "clipping": train("mix", ALL, max_grad_norm=0.01, learning_rate=1.0),
     "resuming": resumed,
     "a bad token": partial(mistake, [row(5), {"input_ids": [3, VOCAB, 4]}], "outside the model"),
@@ -322,13 +365,22 @@ BY_HAND = {
     "checkpointed loop": own("random_loop", checkpointed),
     "checkpointed feedback": own("feedback", checkpointed),
 }
+BY_TRAINER = {
+    **{name: partial(plain_trainer, name, {}) for name in ("random_loop", "feedback", "hybrid")},
+    "accumulation": partial(plain_trainer, "tied", {"gradient_accumulation_steps": 2}),
+}
+HALF = {"bf16": True, "same_batches": True, "learning_rate": 0.0}
+IN_HALF = {n: partial(plain_trainer, n, HALF) for n in ("tied", "mix", "block_recurrent")}
+PACKED = {name: partial(packed, name) for name in ("mix", "window", "hybrid")}
 WAYS = [
     ("train", BY_TRAIN, ["ddp", "fsdp"]),
     ("loop", BY_HAND, ["ddp", "fsdp", "accelerate"]),
     ("two calls", {n: partial(in_two_calls, n) for n in ("mix", "window")}, ["fsdp", "accelerate"]),
     ("by hand", {"refusals": refusals}, ["fsdp"]),
     ("loop", {n: own(n) for n in ("replaced_attention", "window")}, ["nested"]),
-    ("Trainer", {n: partial(plain_trainer, n) for n in ("random_loop", "feedback")}, ["ddp"]),
+    ("packed", PACKED, ["ddp", "fsdp", "accelerate"]),
+    ("Trainer", BY_TRAINER, ["ddp", "fsdp"]),
+    ("Trainer in bfloat16", IN_HALF, ["fsdp"]),
 ]
 CASES = {
     f"{way}, {wrapper}: {name}": partial(case, wrapper)
@@ -336,10 +388,20 @@ CASES = {
     for name, case in cases.items()
     for wrapper in wrappers
 }
+# Each `random_loop` has rows of unequal length and a process with no label; `train` truncates too.
 QUICK = [
     *("train, ddp: random_loop", "train, fsdp: random_loop", "train, fsdp: a bad token"),
     *("loop, ddp: block_recurrent", "loop, fsdp: block_recurrent", "loop, fsdp: window"),
+    *("loop, ddp: random_loop", "loop, fsdp: random_loop", "Trainer, fsdp: random_loop"),
+    *("packed, fsdp: mix", "by hand, fsdp: refusals"),
 ]
+
+
+def assert_near(found, expected):
+    """Gradients that are summed in bfloat16."""
+    for step in zip(found, expected, strict=True):
+        ours, theirs = (torch.cat([part.flatten() for part in each.values()]) for each in step)
+        assert (ours - theirs).norm() < 0.02 * theirs.norm(), (ours - theirs).norm() / theirs.norm()
 
 
 def run_cases(folder, names):
@@ -356,7 +418,10 @@ def run_cases(folder, names):
         expected = (shares[0] | shares[1])[cases[name]]
         found = CASES[name](rank, folder / str(number))  # after an error the two are out of step
         try:
-            assert_close(found, expected, atol=2e-5, rtol=1e-3)
+            if "bfloat16" in name:
+                assert_near(found[0], expected[0])
+            else:
+                assert_close(found, expected, atol=2e-5, rtol=1e-3)
             outcomes[name] = None
         except AssertionError:
             outcomes[name] = traceback.format_exc()

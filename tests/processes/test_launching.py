@@ -17,8 +17,34 @@ from hf_state.recipes.cli import main
 from hf_state.tasks.text import train_tokenizer
 
 MODULE, SCRIPT = ["-m", "hf_state.recipes.cli"], ["--no-python", "hf-state"]
-LINES = [f"line {n} says one two three {n * n} and ends\n" for n in range(200)]
+LINES = [f"line {n} says one two three {n * n} and ends.\n" for n in range(200)]
 SGD = ["--training.optim", "sgd", "--training.save_steps", "2", "--training.max_grad_norm", "99"]
+TEXTS = "--text text.txt --eval_text other.txt"
+# A config of each recipe that is not data-parallel: tiny settings, and what it prints once.
+ALONE = {
+    "nfsm": ("--task cups", "Saved in"),
+    "probe-parity": ("--max_steps 2 --num_seeds 1 --length 8 --test_lengths [8]", "CPU seconds"),
+    "looped": ("--max_steps 2 --test_rows 2 --length 8", "accuracy at 8"),
+    "comparison": (
+        "--tasks [parity] --models [LSTM] --length 6 --max_length 9 --max_steps 2 --num_seeds 1 "
+        "--rates [0.02]",
+        "| LSTM",
+    ),
+    "recirculation": (
+        "--model base --text text.txt --length 4 --search_rows 2 --test_rows 2",
+        "Saved in",
+    ),
+    "lens-tables": (
+        "--model base --calibration text.txt --text other.txt --length 8 --calibration_rows 8 "
+        "--test_rows 2 --batch_size 2 --jacobian_sweeps 1 --num_layers 1",
+        "| fidelity |",
+    ),
+    "story-lora": ("--base base --max_steps 1 --max_length 128 --num_questions 1", "Saved in"),
+    "retrofit-babi": (
+        f"--base base --task a.txt --eval_task b.txt {TEXTS} --max_steps 1 --max_length 50",
+        "Saved in",
+    ),
+}
 
 
 def accelerate(kind):
@@ -40,6 +66,13 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+def saved_base(folder, family="llama", **changes):
+    tokenizer = train_tokenizer("".join(LINES), 300)
+    backbone(family, vocab_size=len(tokenizer), **changes).save_pretrained(folder / "base")
+    tokenizer.save_pretrained(folder / "base")
+    return folder / "base"
+
+
 def assert_one_whole_folder(done, folder):
     assert done.returncode == 0, done.stderr[-4000:]
     assert done.stdout.count("Saved in") == 1
@@ -52,7 +85,14 @@ def assert_one_whole_folder(done, folder):
 def assert_same_run(folder, other):
     first, second = (load_file(each / "model.safetensors") for each in (folder, other))
     assert_close(first, second, atol=1e-5, rtol=1e-4)
-    assert json.loads((folder / "results.json").read_text())["processes"] == 2
+    two, one = (json.loads((each / "results.json").read_text()) for each in (folder, other))
+    assert two["processes"] == 2
+    assert two.get("eval_tokens") == one.get("eval_tokens")
+    assert perplexities(two) == pytest.approx(perplexities(one), rel=1e-4)
+
+
+def perplexities(results):
+    return [model["perplexity"] for model in results.get("models", {"": results}).values()]
 
 
 @pytest.mark.slow
@@ -81,11 +121,9 @@ def test_the_language_model_of_two_processes_is_that_of_one(launcher, text, tmp_
     ids=["torchrun with FSDP", "accelerate"],
 )
 def test_the_retrofit_of_two_processes_is_that_of_one(launcher, text, tmp_path):
-    tokenizer = train_tokenizer("".join(LINES), 300)
-    backbone(vocab_size=len(tokenizer)).save_pretrained(tmp_path / "base")
-    tokenizer.save_pretrained(tmp_path / "base")
+    base = saved_base(tmp_path)
     stages = "[{steps: 2, length: 12}, {steps: 3, length: 20, lora_rank: 2, segment_length: 8}]"
-    flags = ["--base", tmp_path / "base", "--text", text, "--window", 8, "--stages", stages, *SGD]
+    flags = ["--base", base, "--text", text, "--window", 8, "--stages", stages, *SGD]
     flags += ["--grafts", "[{type: loop, layers: [1], passes: 3, min_passes: 1}]", "--baseline"]
     flags += ["--eval_length", 20, "--training.learning_rate", 0.1]
     size = "--training.per_device_train_batch_size"
@@ -110,9 +148,33 @@ def test_the_340m_config_streams_in_two_processes_when_it_is_shrunk(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_recipe_that_is_not_data_parallel_runs_once(tmp_path):
-    done = launch(*TORCHRUN, *MODULE, "train", "nfsm", "--task", "cups", "--output_dir", tmp_path)
-    assert_one_whole_folder(done, tmp_path)
+def test_the_3b_config_trains_in_two_processes_when_it_is_shrunk(text, tmp_path):
+    (tmp_path / "other.txt").write_text("".join(LINES[::-1]))
+    base = saved_base(tmp_path, "smollm3", tie_word_embeddings=True)
+    flags = ["--base", base, "--text", text, "--eval_text", tmp_path / "other.txt", "--window", 8]
+    flags += ["--grafts.0.layers", "[1]", "--grafts.0.width", 8, "--grafts.0.mixer.head_dim", 4]
+    flags += ["--stages.0.length", 33, "--stages.1.length", 65, "--stages.1.segment_length", 16]
+    flags += ["--max_steps", 2, "--eval_rows", 3, "--eval_length", 33]
+    flags += ["--output_dir", tmp_path / "out"]
+    done = launch(*TORCHRUN, *SCRIPT, "train", "retrofit-3b", *flags)
+    assert_one_whole_folder(done, tmp_path / "out")
+    assert json.loads((tmp_path / "out/results.json").read_text())["eval_tokens"] == 3 * 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ALONE)
+def test_a_recipe_that_is_not_data_parallel_runs_once(config, text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved_base(tmp_path, "gpt2", hidden_size=32, max_position_embeddings=64)
+    (tmp_path / "other.txt").write_text("".join(LINES[::-1]))
+    for name, places in ("a", ["yard", "attic"] * 2), ("b", ["attic", "yard"]):
+        stories = (f"1 Ann moved to the {at}.\n2 Where is Ann?\t{at}\t1\n" for at in places)
+        (tmp_path / f"{name}.txt").write_text("".join(stories))
+    flags, said = ALONE[config]
+    done = launch(*TORCHRUN, *MODULE, "train", config, *flags.split(), "--output_dir", "out")
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.count(said) == 1
+    assert any((tmp_path / "out").rglob("*.safetensors"))
 
 
 @pytest.mark.slow
